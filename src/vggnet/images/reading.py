@@ -1,0 +1,98 @@
+"""From a path, a PIL image or an array to upright sRGB pixels."""
+
+import os
+import threading
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageFile
+
+from vggnet.errors import PictureError, VGGError
+from vggnet.images.colour import to_srgb
+from vggnet.images.depth import eight_bit, from_array
+from vggnet.images.geometry import rescale, rescaled_size, uprighting
+from vggnet.images.limits import check_size, explain_pillow_limit
+from vggnet.images.opening import open_picture
+
+Picture = str | os.PathLike[str] | Image.Image | np.ndarray
+
+_EXACT_UP_TO_PIXELS = 4_000_000
+_DRAFT_MARGIN = 2  # a JPEG is decoded at no less than this many times the wanted size
+_REOPENED_FORMATS = ("JPEG", "MPO", "PNG", "TIFF")  # those where a plain load() can differ from reading the path
+
+# A PIL image loads lazily from one file handle, so threads given the same image must take turns.
+_IMAGE_LOCKS = [threading.Lock() for _ in range(127)]
+
+
+def read(picture: Picture, shorter_side: int | None = None) -> Image.Image:
+    """A new RGB image: upright, 8-bit sRGB, on white, with no metadata, and rescaled if `shorter_side` is given.
+
+    Up to 4 megapixels, `read(picture, side)` equals `rescale(read(picture), side)`; above, it is quicker and close.
+    Whatever is wrong with the picture raises `PictureError`. Safe to call from several threads.
+    """
+    try:
+        if isinstance(picture, str | os.PathLike):
+            return _read_file(Path(picture), shorter_side)
+        if isinstance(picture, Image.Image):
+            return _read_image(picture, shorter_side)
+        if isinstance(picture, np.ndarray):
+            return _develop(from_array(picture), shorter_side)
+    except VGGError:
+        raise
+    except Exception as error:  # decoders raise nearly every built-in type on damaged files
+        raise PictureError(_cause(error)) from error
+    raise PictureError(f"expected a path, a PIL image or a NumPy array, not {type(picture).__name__}")
+
+
+def _read_file(path: Path, shorter_side: int | None) -> Image.Image:
+    with path.open("rb") as file:
+        if not file.peek(1):
+            raise PictureError("the file is empty")
+        return _develop(open_picture(file), shorter_side, owned=True)
+
+
+def _read_image(image: Image.Image, shorter_side: int | None) -> Image.Image:
+    with _IMAGE_LOCKS[id(image) % len(_IMAGE_LOCKS)]:
+        if isinstance(image, ImageFile.ImageFile) and image.tile:  # not loaded yet
+            if image.fp is None and image.format != "AVIF":  # which keeps its file in memory
+                raise PictureError("the image was closed before its pixels were loaded")
+            if image.fp and image.format in _REOPENED_FORMATS and image.tell() == 0 and not image.decoderconfig:
+                return _develop(open_picture(image.fp, image.info), shorter_side, owned=True)
+        return _develop(image, shorter_side)
+
+
+def _develop(image: Image.Image, shorter_side: int | None, *, owned: bool = False) -> Image.Image:
+    """Decode and convert. An image that is not `owned` gets loaded, but is never changed."""
+    check_size(image.size)
+    size = image.size if shorter_side is None else rescaled_size(image.size, shorter_side)
+    if image.width * image.height > _EXACT_UP_TO_PIXELS and size < image.size:
+        # Shrinking first leaves few pixels to convert and turn. The box omits the padding of a reduced decode.
+        draft = image.draft(None, (_DRAFT_MARGIN * size[0], _DRAFT_MARGIN * size[1])) if owned else None
+        image.load()
+        result = eight_bit(image).resize(size, Image.Resampling.BILINEAR, box=draft[1] if draft else None)
+    else:
+        image.load()
+        result = eight_bit(image)
+    result = to_srgb(result, image.info.get("icc_profile"))
+    if (turn := uprighting(image)) is not None:
+        result = result.transpose(turn)
+    if shorter_side is not None:
+        result = rescale(result, shorter_side)
+    if result is image:
+        result = image.copy()
+    result.info = {}  # or reading the result again would turn and convert it twice
+    return result
+
+
+def _cause(error: Exception) -> str:
+    match error:
+        case Image.DecompressionBombError():
+            return explain_pillow_limit()
+        case MemoryError():
+            return "not enough memory to decode it"
+        case IsADirectoryError():
+            return "a folder, not a picture"
+        case OSError(strerror=str(reason)):
+            return reason.lower()
+    detail = " ".join(str(error).split()) or type(error).__name__
+    return "the file is truncated" if "truncated" in detail.lower() else f"cannot be decoded: {detail}"
