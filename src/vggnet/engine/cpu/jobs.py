@@ -1,0 +1,87 @@
+"""What the kernels are told: records of 64-bit integers.
+
+Addresses and strides count floats, not bytes.
+"""
+
+from typing import NamedTuple
+
+
+class Map(NamedTuple):
+    """Feature maps in memory. Only a caller's input has a `channel_stride` other than 1."""
+
+    address: int
+    images: int
+    height: int
+    width: int
+    channels: int
+    image_stride: int
+    row_stride: int
+    pixel_stride: int
+    channel_stride: int
+
+
+class Finish(NamedTuple):
+    """The last thing done to a value: `x * scale[channel] + shift[channel]`, then ReLU if `relu`."""
+
+    scale: int
+    shift: int
+    relu: int
+
+
+class Pointwise(NamedTuple):
+    source: Map
+    target: Map
+    finish: Finish
+
+
+class Pooling(NamedTuple):
+    source: Map
+    target: Map
+    kernel: int
+    stride: int
+    padding: int
+
+
+class Normalisation(NamedTuple):
+    source: Map
+    target: Map
+    size: int
+    constants: int  # the address of k, alpha and beta
+
+
+class Winograd(NamedTuple):
+    """A convolution over a run of tiles, which are numbered across rows, then down, then through the images."""
+
+    source: Map
+    target: Map
+    finish: Finish
+    weights: int  # [output panel][input channel][kernel][kernel][PANEL]
+    kernel: int
+    padding: int
+    pool: int  # whether a 2x2 max-pool follows
+    tile: int
+    tiles_across: int
+    tiles_down: int
+    first_tile: int
+    tiles: int
+    blocks: int  # a task takes one of this many shares of the tiles ...
+    bands: int  # ... and one of this many shares of the output panels
+    shared_inputs: int  # where the transformed inputs are, or 0 if each task transforms its own
+    shared_weights: int  # the same for the weights
+
+
+class Sparse(NamedTuple):
+    """A convolution that visits only the nonzero inputs."""
+
+    source: Map
+    target: Map
+    finish: Finish
+    weights: int  # [output panel][kernel][kernel][input channel][WIDE_PANEL]
+    kernel: int
+    stride: int
+    padding: int
+    blocks: int  # a task takes one of this many shares of the output positions, and one panel
+    lists: int  # [image][y][x][channel block][LIST]: a count, then pairs of a weight offset and a value
+
+
+Job = Pointwise | Pooling | Normalisation | Winograd | Sparse

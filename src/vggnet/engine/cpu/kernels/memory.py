@@ -1,0 +1,103 @@
+"""Raw memory, for kernels: jobs, arrays, atomic counters and calls by address."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast, get_type_hints
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, register_jitable
+
+from vggnet.engine.cpu.jobs import Map
+
+F = TypeVar("F", bound=Callable[..., Any])
+I64 = ir.IntType(64)
+
+
+def helper(function: F) -> F:
+    """A plain function that kernels can call too."""
+    return cast(F, register_jitable(error_model="numpy", _nrt=False)(function))
+
+
+def _primitive(function: Callable[..., Any]) -> Callable[..., Any]:
+    return cast(Callable[..., Any], intrinsic(function))
+
+
+def _pointer(builder: Any, address: Any, kind: Any) -> Any:
+    return builder.inttoptr(builder.shl(address, I64(2)), kind.as_pointer())
+
+
+def _record_type(record: Any) -> Any:
+    fields = [types.int64 if field is int else _record_type(field) for field in get_type_hints(record).values()]
+    return types.BaseTuple.from_types(fields, record)
+
+
+@_primitive
+def read(typing: Any, record: Any, address: Any) -> Any:
+    """The job of class `record` at `address`."""
+    kind = _record_type(record.instance_class)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.load(_pointer(builder, arguments[1], context.get_value_type(kind)))
+
+    return kind(record, types.int64), generate
+
+
+def _view(kind: Any) -> Callable[..., Any]:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return _pointer(builder, arguments[0], context.get_value_type(kind))
+
+    return _primitive(lambda typing, address: (types.CPointer(kind)(types.int64), generate))
+
+
+floats, integers, longs = _view(types.float32), _view(types.int32), _view(types.int64)
+
+
+@_primitive
+def increment(typing: Any, address: Any) -> Any:
+    """Add one to a 64-bit counter, atomically, and return what it was."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.atomic_rmw("add", _pointer(builder, arguments[0], I64), I64(1), "acq_rel")
+
+    return types.int64(types.int64), generate
+
+
+@_primitive
+def observe(typing: Any, address: Any) -> Any:
+    """Read a counter. What other threads wrote before their `increment` is then visible."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.load_atomic(_pointer(builder, arguments[0], I64), "acquire", 8)
+
+    return types.int64(types.int64), generate
+
+
+@_primitive
+def call(typing: Any, function: Any, arguments: Any) -> Any:
+    """Call the C function at a byte address with a tuple of integers."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        kind = ir.FunctionType(ir.VoidType(), [I64] * len(arguments))
+        builder.call(builder.inttoptr(values[0], kind.as_pointer()), cgutils.unpack_tuple(builder, values[1]))
+        return context.get_dummy_value()
+
+    return types.void(types.int64, arguments), generate
+
+
+@helper
+def pixel(maps: Map, image: int, y: int, x: int) -> int:
+    return maps.address + image * maps.image_stride + y * maps.row_stride + x * maps.pixel_stride
+
+
+@helper
+def share(total: int, parts: int, index: int) -> tuple[int, int]:
+    """The start and the length of one of `parts` nearly equal runs."""
+    start = total * index // parts
+    return start, total * (index + 1) // parts - start
+
+
+@helper
+def pieces(total: int, size: int) -> int:
+    """How many pieces of `size` cover `total`."""
+    return (total + size - 1) // size

@@ -1,0 +1,198 @@
+"""A small language for vector code, which Numba's own loops do not take to the processor's peak.
+
+A function marked `@routine` runs once, at compile time, and writes LLVM IR that kernels then call. Its Python loops
+therefore unroll, and its `loop`s stay loops.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from vggnet.engine.cpu.target import LANES
+
+F32, I32, I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
+VECTOR = ir.VectorType(F32, LANES)
+
+_builder: ContextVar[Any] = ContextVar("builder")
+
+
+def builder() -> Any:
+    return _builder.get()
+
+
+class Value:
+    def __init__(self, value: Any) -> None:
+        self.ir = value
+
+
+class Int(Value):
+    @staticmethod
+    def of(value: Int | int) -> Int:
+        return value if isinstance(value, Int) else Int(I64(value))
+
+    def __add__(self, other: Int | int) -> Int:
+        return Int(builder().add(self.ir, Int.of(other).ir))
+
+    def __sub__(self, other: Int | int) -> Int:
+        return Int(builder().sub(self.ir, Int.of(other).ir))
+
+    def __mul__(self, other: Int | int) -> Int:
+        return Int(builder().mul(self.ir, Int.of(other).ir))
+
+    def __and__(self, other: Int | int) -> Int:
+        return Int(builder().and_(self.ir, Int.of(other).ir))
+
+    def __gt__(self, other: Int | int) -> Int:
+        return Int(builder().zext(builder().icmp_signed(">", self.ir, Int.of(other).ir), I64))
+
+    def __le__(self, other: Int | int) -> Int:
+        return Int.of(1) - (self > other)
+
+
+class Vector(Value):
+    @staticmethod
+    def of(value: Vector | float) -> Vector:
+        return value if isinstance(value, Vector) else Vector(VECTOR([float(value)] * LANES))
+
+    def __add__(self, other: Vector) -> Vector:
+        return Vector(builder().fadd(self.ir, other.ir, flags=("contract",)))
+
+    def __sub__(self, other: Vector) -> Vector:
+        return Vector(builder().fsub(self.ir, other.ir, flags=("contract",)))
+
+    def __mul__(self, other: Vector | float) -> Vector:
+        return Vector(builder().fmul(self.ir, Vector.of(other).ir, flags=("contract",)))
+
+    def at_least(self, floor: Vector) -> Vector:
+        """The larger of the two; a NaN in `self` stays."""
+        return Vector(builder().select(builder().fcmp_ordered(">", floor.ir, self.ir), floor.ir, self.ir))
+
+    def maximum(self, other: Vector) -> Vector:
+        """The larger of the two; a NaN in either stays."""
+        missing = builder().fcmp_unordered("uno", other.ir, other.ir)
+        return Vector(builder().select(missing, other.ir, self.at_least(other).ir))
+
+
+class Pointer(Value):
+    """An address of floats. Indexing loads or stores a vector."""
+
+    @staticmethod
+    def at(address: Any) -> Pointer:
+        return Pointer(builder().inttoptr(builder().shl(address, I64(2)), F32.as_pointer()))
+
+    def __add__(self, offset: Int | int) -> Pointer:
+        return Pointer(builder().gep(self.ir, [Int.of(offset).ir]))
+
+    def __getitem__(self, offset: Int | int) -> Vector:
+        return Vector(builder().load((self + offset)._to(VECTOR), align=4))
+
+    def __setitem__(self, offset: Int | int, value: Vector) -> None:
+        builder().store(value.ir, (self + offset)._to(VECTOR), align=4)
+
+    def splat(self, offset: Int | int) -> Vector:
+        """One float, in every lane."""
+        first = builder().insert_element(VECTOR(None), builder().load((self + offset).ir), I32(0))
+        return Vector(builder().shuffle_vector(first, VECTOR(None), ir.VectorType(I32, LANES)(None)))
+
+    def integer(self, offset: Int | int) -> Int:
+        """The 32-bit integer that is stored in place of a float."""
+        return Int(builder().sext(builder().load((self + offset)._to(I32)), I64))
+
+    def prefetch(self, offset: Int | int = 0, locality: int = 3) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, I32, I32, I32])
+        function = cgutils.get_or_insert_function(builder().module, kind, "llvm.prefetch.p0")
+        builder().call(function, [(self + offset)._to(ir.IntType(8)), I32(0), I32(locality), I32(1)])
+
+    def _to(self, kind: Any) -> Any:
+        return builder().bitcast(self.ir, kind.as_pointer())
+
+
+class Sum:
+    """A vector that a `loop` adds to. It lives in a register."""
+
+    def __init__(self) -> None:
+        self._slot = cgutils.alloca_once(builder(), VECTOR)
+        self.set(Vector.of(0))
+
+    def get(self) -> Vector:
+        return Vector(builder().load(self._slot))
+
+    def set(self, value: Vector) -> None:
+        builder().store(value.ir, self._slot)
+
+    def add(self, value: Vector) -> None:
+        self.set(self.get() + value)
+
+
+V = TypeVar("V", bound=Value)
+
+
+def choose(condition: Int, if_true: V, if_false: V) -> V:
+    return type(if_true)(builder().select(cgutils.is_true(builder(), condition.ir), if_true.ir, if_false.ir))
+
+
+def stack(floats: int) -> Pointer:
+    """Uninitialised room that lasts for the routine."""
+    room = cgutils.alloca_once(builder(), F32, size=floats)
+    room.align = 64
+    return Pointer(room)
+
+
+@contextmanager
+def loop(start: Int | int, stop: Int | int, step: int = 1) -> Iterator[Int]:
+    with cgutils.for_range_slice(builder(), Int.of(start).ir, Int.of(stop).ir, I64(step)) as (index, _):
+        yield Int(index)
+
+
+@contextmanager
+def when(condition: Int) -> Iterator[None]:
+    with builder().if_then(cgutils.is_true(builder(), condition.ir)):
+        yield
+
+
+def cases(value: Int, options: Iterable[int]) -> Iterator[int]:
+    """Write the body of a `for` once for each option; at run time `value` picks one."""
+    end = builder().append_basic_block()
+    switch = builder().switch(value.ir, end)
+    for option in options:
+        block = builder().append_basic_block()
+        switch.add_case(I64(option), block)
+        builder().position_at_end(block)
+        yield option
+        builder().branch(end)
+    builder().position_at_end(end)
+
+
+def routine(write: Callable[..., None]) -> Callable[..., None]:
+    """Make `write` callable from a kernel, with an integer for each of its `Int`s and `Pointer`s."""
+    parameters = inspect.signature(write, eval_str=True).parameters.values()
+    wrappers = [Pointer.at if parameter.annotation is Pointer else Int for parameter in parameters]
+
+    def define(module: Any) -> Any:
+        function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64] * len(wrappers)), write.__name__)
+        function.linkage = "internal"
+        function.attributes.add("noinline")  # so that the caller's values do not compete for its registers
+        _builder.set(ir.IRBuilder(function.append_basic_block()))
+        write(*(wrap(argument) for wrap, argument in zip(wrappers, function.args, strict=True)))
+        builder().ret_void()
+        return function
+
+    def call(context: Any, caller: Any, signature: Any, arguments: Any) -> Any:
+        function = caller.module.globals.get(write.__name__) or define(caller.module)
+        caller.call(function, cgutils.unpack_tuple(caller, arguments[0]))
+        return context.get_dummy_value()
+
+    def typed(context: Any, *arguments: Any) -> Any:
+        return types.void(types.StarArgTuple([types.int64] * len(wrappers))), call
+
+    made: Callable[..., None] = intrinsic(typed)
+    return made

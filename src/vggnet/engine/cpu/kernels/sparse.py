@@ -1,0 +1,85 @@
+"""Direct convolution over the nonzero inputs only: the head, and any layer that Winograd's method does not fit.
+
+After a ReLU most inputs are zero, so one picture reads only a sixth of fc6's weights. For a batch this is a sparse
+matrix product that fetches each block of weights once.
+"""
+
+from vggnet.engine.cpu.jobs import Sparse
+from vggnet.engine.cpu.kernels.finish import Finisher
+from vggnet.engine.cpu.kernels.memory import floats, helper, integers, longs, pieces, pixel, read, share
+from vggnet.engine.cpu.kernels.products import multiply_sparse
+from vggnet.engine.cpu.kernels.simd import Int, Pointer, routine
+from vggnet.engine.cpu.target import LANES, SPARSE_DEPTH, WIDE_PANEL
+
+
+@helper
+def list_size(channels: int) -> int:
+    return 1 + 2 * min(channels, SPARSE_DEPTH)
+
+
+def lists_size(job: Sparse) -> int:
+    source = job.source
+    pixels = source.images * source.height * source.width
+    return pixels * pieces(source.channels, SPARSE_DEPTH) * list_size(source.channels)
+
+
+def scratch_size(job: Sparse) -> int:
+    positions = job.target.images * job.target.height * job.target.width
+    return pieces(positions, job.blocks) * (WIDE_PANEL + 6)
+
+
+@routine
+def _finish(sums: Pointer, scale: Pointer, shift: Pointer, relu: Int, target: Pointer) -> None:
+    finish = Finisher(scale, shift, relu)
+    for lane in range(0, WIDE_PANEL, LANES):
+        target[lane] = finish(sums[lane], lane)
+
+
+def list_nonzeros(address: int, task: int, scratch: int) -> None:
+    """A task is one row of the source."""
+    job = read(Sparse, address)
+    source = job.source
+    image, y = divmod(task, source.height)
+    size = list_size(source.channels)
+    entries = job.lists + task * source.width * pieces(source.channels, SPARSE_DEPTH) * size
+    for x in range(source.width):
+        for first in range(0, source.channels, SPARSE_DEPTH):
+            values, count = floats(pixel(source, image, y, x) + first), 0
+            for channel in range(min(SPARSE_DEPTH, source.channels - first)):
+                # Writing every value and counting only some avoids a branch that cannot be predicted.
+                integers(entries)[1 + 2 * count] = channel * WIDE_PANEL
+                floats(entries)[2 + 2 * count] = values[channel]
+                count += values[channel] != 0
+            integers(entries)[0] = count
+            entries += size
+
+
+def convolve_sparse(address: int, task: int, scratch: int) -> None:
+    """A task is a block of output positions and one panel."""
+    job = read(Sparse, address)
+    source, target = job.source, job.target
+    panel, block = divmod(task, job.blocks)
+    first, count = share(target.images * target.height * target.width, job.blocks, block)
+    sums, places = scratch, longs(scratch + count * WIDE_PANEL)
+    for i in range(count * WIDE_PANEL):
+        floats(sums)[i] = 0
+    for i in range(count):
+        row, places[3 * i + 2] = divmod(first + i, target.width)
+        places[3 * i], places[3 * i + 1] = divmod(row, target.height)
+
+    size, lists_per_pixel = list_size(source.channels), pieces(source.channels, SPARSE_DEPTH)
+    for tap in range(job.kernel**2):
+        down, across = divmod(tap, job.kernel)
+        for part in range(lists_per_pixel):
+            weights = job.weights + ((panel * job.kernel**2 + tap) * source.channels + part * SPARSE_DEPTH) * WIDE_PANEL
+            for i in range(count):
+                y = places[3 * i + 1] * job.stride + down - job.padding
+                x = places[3 * i + 2] * job.stride + across - job.padding
+                if 0 <= y < source.height and 0 <= x < source.width:
+                    index = ((places[3 * i] * source.height + y) * source.width + x) * lists_per_pixel + part
+                    multiply_sparse(job.lists + index * size, weights, sums + i * WIDE_PANEL)
+
+    channel = panel * WIDE_PANEL
+    for i in range(count):
+        out = pixel(target, places[3 * i], places[3 * i + 1], places[3 * i + 2]) + channel
+        _finish(sums + i * WIDE_PANEL, job.finish.scale + channel, job.finish.shift + channel, job.finish.relu, out)

@@ -1,0 +1,106 @@
+"""A list of kernel calls for one input shape, and the running of it on several threads."""
+
+import ctypes
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from vggnet import threads
+from vggnet.engine.cpu.compiler import Kernel, compiled
+from vggnet.engine.cpu.jobs import Job
+from vggnet.engine.cpu.kernels.memory import pieces
+from vggnet.engine.cpu.kernels.worker import work
+from vggnet.engine.cpu.packing import address, aligned
+from vggnet.engine.cpu.target import LINE
+from vggnet.weights import Floats
+
+BUFFER_SHIFT = 48
+"""A program names buffers before they exist: an address holds its buffer's number above this bit, 0 if it is real."""
+STEP_FIELDS = 40
+KEPT_FLOATS = 64 << 20
+"""Workspaces up to this size are kept between calls, since fresh memory costs a page fault wherever it is touched."""
+
+_give_way = ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+_GIVE_WAY = ctypes.cast(_give_way, ctypes.c_void_p).value
+_idle_workspaces: list[Floats] = []
+
+
+class Program:
+    """It is built once and holds no state of a run, so any number of threads can run it at once."""
+
+    def __init__(self, thread_count: int) -> None:
+        self.threads = thread_count
+        self._steps: list[list[int]] = []
+        self._table = np.empty((0, STEP_FIELDS), np.int64)
+        self._constants: list[Floats] = []
+        self._arguments: list[int] = []
+        self._temporaries: dict[int, int] = {}
+        self._scratch = 0
+
+    def constant(self, values: Floats) -> int:
+        """The address of an array that lives as long as the program."""
+        self._constants.append(values)
+        return address(values)
+
+    def argument(self) -> int:
+        """The address of the next of the arrays that `run` takes."""
+        self._arguments.append(self._next_buffer())
+        return self._arguments[-1] << BUFFER_SHIFT
+
+    def temporary(self) -> int:
+        """The address of a new buffer in the workspace, to be sized by `reserve`."""
+        buffer = self._next_buffer()
+        self._temporaries[buffer] = 0
+        return buffer << BUFFER_SHIFT
+
+    def reserve(self, temporary: int, floats: int) -> int:
+        buffer = temporary >> BUFFER_SHIFT
+        self._temporaries[buffer] = max(self._temporaries[buffer], floats)
+        return temporary
+
+    def add(self, kernel: Kernel, job: Job, tasks: int, scratch: int = 0) -> None:
+        step = [compiled()[kernel].address, tasks, *_flatten(job)]
+        self._steps.append(step + [0] * (STEP_FIELDS - len(step)))
+        self._scratch = max(self._scratch, scratch)
+
+    def seal(self) -> None:
+        self._table, self._steps = np.array(self._steps, np.int64), []
+
+    def run(self, arguments: Sequence[Floats]) -> None:
+        sizes = [pieces(size, LINE) * LINE for size in (*self._temporaries.values(), *[self._scratch] * self.threads)]
+        workspace = _take_workspace(sum(sizes))
+        starts = (address(workspace) + np.cumsum([0, *sizes[:-1]])).tolist()
+        bases = np.zeros(self._next_buffer(), np.int64)
+        bases[self._arguments] = [address(argument) for argument in arguments]
+        bases[list(self._temporaries)] = starts[: len(self._temporaries)]
+        steps = bases[self._table >> BUFFER_SHIFT] + (self._table & ((1 << BUFFER_SHIFT) - 1))
+        counters = aligned(len(steps), 2, LINE)
+        counters[:] = 0
+
+        def take_part(scratch: int, *kept_alive: Any) -> None:
+            compiled()[work].ctypes(address(steps), len(steps), 2 * STEP_FIELDS, address(counters), scratch, _GIVE_WAY)
+
+        own, *others = starts[len(self._temporaries) :]
+        for scratch in others:  # they hold the memory, in case Ctrl-C takes this thread away before the end
+            threads.pool().submit(take_part, scratch, self, workspace, arguments)
+        take_part(own)
+        if len(workspace) <= KEPT_FLOATS:
+            _idle_workspaces.append(workspace)
+
+    def _next_buffer(self) -> int:
+        return 1 + len(self._arguments) + len(self._temporaries)
+
+
+def _flatten(record: tuple[Any, ...]) -> Iterator[int]:
+    for field in record:
+        yield from _flatten(field) if isinstance(field, tuple) else (field,)
+
+
+def _take_workspace(floats: int) -> Floats:
+    try:
+        workspace = _idle_workspaces.pop()
+    except IndexError:
+        return aligned(floats)
+    return workspace if len(workspace) >= floats else aligned(floats)

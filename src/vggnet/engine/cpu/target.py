@@ -1,0 +1,35 @@
+"""The processor's vector shape, and the register tiles that follow from it."""
+
+import os
+
+from llvmlite import binding
+
+from vggnet.errors import VGGError
+
+# Floats in a vector: (rows, vectors) of the matrix product's register tile. NEON and AVX-512 have 32 registers, AVX2 16.
+REGISTER_TILES = {4: (6, 4), 8: (6, 2), 16: (12, 2)}
+
+
+def _lanes() -> int:
+    if forced := os.environ.get("VGGNET_LANES"):
+        if forced not in map(str, REGISTER_TILES):
+            raise VGGError(f"VGGNET_LANES must be 4, 8 or 16, not {forced!r}")
+        return int(forced)
+    if not binding.get_process_triple().startswith("x86"):
+        return 4
+    features = binding.get_host_cpu_features()
+    return 16 if features.get("avx512f") else 8 if features.get("avx") else 4
+
+
+LANES = _lanes()
+ROWS, VECTORS = REGISTER_TILES[LANES]
+PANEL = VECTORS * LANES
+"""Output channels that one Winograd product yields."""
+WIDE_PANEL = 8 * LANES
+"""Output channels that one sparse product yields. Eight sums hide the latency of a multiply-add."""
+DEPTH = int(os.environ.get("D", 64))
+"""Input channels in one Winograd product."""
+SPARSE_DEPTH = int(os.environ.get("SD", 128))
+"""Input channels in one sparse product, so that their weights stay in the first-level cache."""
+LINE = 16
+"""Floats in a cache line."""

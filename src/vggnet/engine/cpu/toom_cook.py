@@ -1,0 +1,41 @@
+"""The matrices of Winograd's F(tile, kernel), by Toom-Cook interpolation (Lavin & Gray, arXiv 1509.09308).
+
+Along one axis, `tile` outputs are `outputs @ ((weights @ w) * (inputs @ x))`, with `tile + kernel - 1` products.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.polynomial.polynomial import polyfromroots, polyval
+from numpy.typing import NDArray
+
+# Products along an axis: the positive interpolation points, each also taken with a minus. An even count adds zero, and
+# all add infinity. These multiples of 1/8 amplify rounding least: in two dimensions 1.7, 4.8, 21 and 49 times.
+POINTS = {4: (1,), 6: (0.625, 1.5), 8: (0.5, 1, 2), 9: (0.25, 0.625, 1.125, 2.25)}
+
+TILES = {3: (2, 4, 6, 7), 5: (4,)}
+"""The tile sides that are compiled for each kernel size."""
+
+
+class Matrices(NamedTuple):
+    """Products come in this order: `pairs` points each followed by its negative, then the rest."""
+
+    inputs: NDArray[np.float64]
+    weights: NDArray[np.float64]
+    outputs: NDArray[np.float64]
+    pairs: int
+
+
+def matrices(span: int, kernel: int) -> Matrices:
+    """The transforms for `span` inputs along an axis."""
+    points = [sign * point for point in POINTS[span] for sign in (1, -1)] + [0] * (1 - span % 2)
+
+    def powers(count: int) -> NDArray[np.float64]:
+        return np.vstack([np.vander(np.array(points, float), count, increasing=True), np.eye(count)[-1]])
+
+    def lagrange(point: float) -> NDArray[np.float64]:
+        vanishing = polyfromroots([other for other in points if other != point])
+        return np.append(vanishing / polyval(point, vanishing), 0)
+
+    inputs = np.vstack([*map(lagrange, points), polyfromroots(points)])
+    return Matrices(inputs, powers(kernel), powers(span - kernel + 1).T, len(POINTS[span]))

@@ -1,0 +1,29 @@
+"""Writing files so that a failure leaves the old one whole."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from uuid import uuid4
+
+from vggnet.errors import VGGError
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A draft to write to, which takes the place of `path` once it is complete and on disk."""
+    target = path.resolve()
+    draft = target.with_name(f".{uuid4().hex}{target.suffix}")
+    try:
+        draft.touch()
+        mode = (target if target.exists() else draft).stat().st_mode  # some writers make their file private
+        yield draft
+        with draft.open("rb+") as file:
+            os.fsync(file.fileno())
+        draft.chmod(mode)
+        draft.replace(target)
+    except OSError as error:
+        raise VGGError(f"cannot write {path}: {error.strerror or error}") from error
+    finally:
+        if draft.exists():
+            draft.unlink()

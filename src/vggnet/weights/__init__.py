@@ -1,0 +1,24 @@
+"""Models by name and by file."""
+
+import os
+from pathlib import Path
+
+from vggnet.architecture import canonical_name
+from vggnet.errors import VGGError
+from vggnet.weights import own_format
+from vggnet.weights.model import Convention, Floats, Label, Model
+from vggnet.weights.pretrained import NAMES, pretrained
+
+__all__ = ["Convention", "Floats", "Label", "Model", "Source", "open_model"]
+
+Source = str | os.PathLike[str]
+
+
+def open_model(source: Source) -> Model:
+    """Pretrained weights by name, or a saved model. No tensor is read until it is used."""
+    if isinstance(source, str) and (name := canonical_name(source)):
+        return pretrained(name)
+    path = Path(source).expanduser()
+    if not path.exists():
+        raise VGGError(f"{source} is neither a file nor a pretrained model: choose from {', '.join(NAMES)}")
+    return own_format.read(path)

@@ -1,0 +1,59 @@
+"""A model as plain data, from which both the PyTorch module and the engine are made."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vggnet.architecture import Architecture
+from vggnet.errors import VGGError
+
+Floats = NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class Convention:
+    """What the weights expect: `(x - mean) / std`, for RGB in [0, 1]. The defaults are ImageNet's statistics."""
+
+    mean: tuple[float, ...] = (0.485, 0.456, 0.406)
+    std: tuple[float, ...] = (0.229, 0.224, 0.225)
+
+    def __post_init__(self) -> None:
+        if len(self.mean) != 3 or len(self.std) != 3 or not all(self.std):
+            raise VGGError(f"an input convention has three means and three nonzero deviations, unlike {self}")
+
+
+class Label(NamedTuple):
+    """A class: the name to show, then any others that it goes by, such as synonyms and a WordNet id."""
+
+    name: str
+    aliases: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    architecture: Architecture
+    tensors: Mapping[str, Floats]
+    convention: Convention
+    labels: tuple[Label, ...]
+    """One for each class, or none if the classes have no names."""
+
+    def __post_init__(self) -> None:
+        expected = self.architecture.tensor_shapes
+        if extra := self.tensors.keys() - expected.keys():
+            raise VGGError(f"the tensor {min(extra)} has no place in {self.architecture.name}")
+        for key, shape in expected.items():
+            if key not in self.tensors:
+                raise VGGError(f"the tensor {key} is missing")
+            if self.tensors[key].shape != shape:
+                raise VGGError(f"the tensor {key} has shape {self.tensors[key].shape}, where {shape} is needed")
+        if self.labels and len(self.labels) != self.architecture.class_count:
+            raise VGGError(f"there are {len(self.labels)} labels for {self.architecture.class_count} classes")
+
+    @property
+    def trunk(self) -> Self:
+        trunk = self.architecture.trunk
+        tensors = {key: self.tensors[key] for key in trunk.tensor_shapes}
+        return replace(self, architecture=trunk, tensors=tensors, labels=())

@@ -1,0 +1,53 @@
+"""Our own model file: safetensors, with everything but the tensors as JSON in its metadata."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+from safetensors import SafetensorError
+from safetensors.numpy import save_file
+
+from vggnet.architecture import Architecture
+from vggnet.errors import VGGError
+from vggnet.files import replacing
+from vggnet.weights.model import Convention, Label, Model
+from vggnet.weights.tensor_file import map_tensors
+
+KEY = "vggnet"
+VERSION = 1
+
+
+def write(model: Model, path: Path) -> None:
+    description = {
+        "version": VERSION,
+        "architecture": model.architecture.to_data(),
+        "convention": asdict(model.convention),
+        "labels": [[label.name, *label.aliases] for label in model.labels],
+    }
+    tensors = {key: np.ascontiguousarray(tensor) for key, tensor in model.tensors.items()}
+    with replacing(path) as draft:
+        try:
+            save_file(tensors, draft, {KEY: json.dumps(description)})
+        except SafetensorError as error:
+            raise OSError(str(error)) from error
+
+
+def read(path: Path) -> Model:
+    tensors, metadata = map_tensors(path)
+    if KEY not in metadata:
+        raise VGGError(f"{path} holds tensors but no architecture: give a file that vggnet.save wrote")
+    try:
+        description = json.loads(metadata[KEY])
+        if description["version"] > VERSION:
+            raise VGGError(f"it has format version {description['version']}: upgrade vggnet to read it")
+        return Model(
+            Architecture.from_data(description["architecture"]),
+            tensors,
+            Convention(**{field: tuple(values) for field, values in description["convention"].items()}),
+            tuple(Label(name, tuple(aliases)) for name, *aliases in description["labels"]),
+        )
+    except VGGError as error:
+        raise VGGError(f"cannot use {path}: {error}") from error
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise VGGError(f"cannot use {path}: its description of the model is damaged ({error!r})") from error
