@@ -1,0 +1,38 @@
+"""The VGG networks (Simonyan & Zisserman, arXiv 1409.1556), the paper's methods, and a fast engine to run them."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from vggnet.classify import Classifier as Classifier
+    from vggnet.classify import Prediction as Prediction
+    from vggnet.errors import PictureError as PictureError
+    from vggnet.errors import VGGError as VGGError
+    from vggnet.frozen import Frozen as Frozen
+    from vggnet.frozen import freeze as freeze
+    from vggnet.network import Network as Network
+    from vggnet.network import create as create
+    from vggnet.network import load as load
+    from vggnet.network import save as save
+
+# Names are imported on first use, since importing torch takes longer than classifying a photo.
+_HOMES = {
+    "classify": ["Classifier", "Prediction"],
+    "errors": ["PictureError", "VGGError"],
+    "frozen": ["Frozen", "freeze"],
+    "network": ["Network", "create", "load", "save"],
+}
+
+
+def __dir__() -> list[str]:
+    return sorted(name for names in _HOMES.values() for name in names)
+
+
+if not TYPE_CHECKING:  # so that a type checker still reports a misspelt name
+    __all__ = __dir__()
+
+    def __getattr__(name: str) -> Any:
+        for module, names in _HOMES.items():
+            if name in names:
+                return getattr(import_module(f"{__name__}.{module}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,28 +1,67 @@
-"""One pool of threads for the engine and for decoding, which a forked child starts afresh."""
+"""One pool of threads for the engine and for decoding. A caller always works too, so it never waits in a queue."""
 
 import os
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache
+from typing import TypeVar
 
 from vggnet.errors import VGGError
 
-MOST = 256
+T = TypeVar("T")
+
+MOST_THREADS = 256
+
+
+def thread_count(asked: int | None) -> int:
+    """By default, one thread for each core that this process may run on."""
+    if asked is None:
+        asked = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if asked < 1:
+        raise VGGError(f"threads must be at least 1, not {asked}")
+    return min(asked, MOST_THREADS)
+
+
+def get_help(work: Callable[[], object]) -> None:
+    """Have another thread call `work`, if one can."""
+    with suppress(RuntimeError):  # none can once the main thread has ended
+        _pool().submit(work)
+
+
+def in_parallel(calls: Sequence[Callable[[], T]], threads: int) -> list[T]:
+    """The results of `calls`, which start in order. This thread takes the first."""
+    results: list[Future[T]] = [Future() for _ in calls]
+    waiting = deque(zip(calls, results, strict=True))
+
+    def run(call: Callable[[], T], result: Future[T]) -> None:
+        try:
+            result.set_result(call())
+        except Exception as error:
+            result.set_exception(error)
+
+    def drain() -> None:
+        with suppress(IndexError):
+            while True:
+                run(*waiting.popleft())
+
+    if waiting:
+        first = waiting.popleft()
+        for _ in range(min(threads - 1, len(waiting))):
+            get_help(drain)
+        try:
+            run(*first)
+            drain()
+        finally:
+            waiting.clear()  # after Ctrl-C the others stop too
+    return [result.result() for result in results]
 
 
 @cache
-def pool() -> ThreadPoolExecutor:
-    """Threads start as they are needed, so the size is only a limit."""
-    return ThreadPoolExecutor(MOST, "vggnet")
-
-
-def count(asked: int | None) -> int:
-    """The number of threads to use: by default, one for each core that this process may run on."""
-    if asked is None:
-        return min(MOST, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
-    if asked < 1:
-        raise VGGError(f"threads must be at least 1, not {asked}")
-    return min(MOST, asked)
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(MOST_THREADS, "vggnet")  # threads start only as they are needed
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=pool.cache_clear)
+    os.register_at_fork(after_in_child=_pool.cache_clear)  # a child inherits the pool but not its threads

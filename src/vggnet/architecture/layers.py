@@ -111,7 +111,7 @@ class BatchNorm(Layer):
         return {"weight": (inputs,), "bias": (inputs,)}
 
     def statistics(self, inputs: int) -> dict[str, tuple[int, ...]]:
-        return {"running_mean": (inputs,), "running_var": (inputs,)}
+        return {"running_mean": (inputs,), "running_var": (inputs,), "num_batches_tracked": ()}
 
 
 @dataclass(frozen=True, kw_only=True)

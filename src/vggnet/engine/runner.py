@@ -1,44 +1,95 @@
-"""The calls that the engine offers: named activations, the score map and scores."""
+"""The calls that the engine offers: scores, the score map and named activations."""
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache, partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from vggnet import threads as threading
 from vggnet.architecture import Conv, Shape
-from vggnet.engine.cpu.packing import aligned, pack, unpack
+from vggnet.engine.cpu.packing import absorbs, aligned, pack, padded_channels, unpack
 from vggnet.engine.stages import fuse
+from vggnet.errors import VGGError
+from vggnet.threads import in_parallel, thread_count
 from vggnet.weights import Floats, Model
 
 if TYPE_CHECKING:
     from vggnet.engine.cpu.program import Program
 
-PIXELS_AT_ONCE = 32 * 224 * 224
+# A longer batch runs in parts, so that the workspace does not grow with it.
+MOST_VALUES_AT_ONCE = 32 * 3 * 224 * 224
+MOST_IMAGES_AT_ONCE = 256
 
 
 class Engine:
+    """A private copy of a model's weights, run by our kernels. Any number of threads may call it at once.
+
+    Inputs are (N, 3, H, W) float32 arrays of RGB in [0, 1], with any strides.
+    """
+
     def __init__(self, model: Model) -> None:
         self.architecture, self.convention, self.labels = model.architecture, model.convention, model.labels
         self._convs = {f"{layer.name}.weight": layer for layer in self.architecture.layers if isinstance(layer, Conv)}
-        self._tensors = {
-            key: pack(self._convs[key], tensor) if key in self._convs else tensor.copy()
-            for key, tensor in model.tensors.items()
-        }
-        self._programs = {}
+        keys = sorted(self._convs, key=lambda key: -model.tensors[key].size)
+        packing = [partial(pack, self._convs[key], model.tensors[key]) for key in keys]
+        # Loading the kernels holds the interpreter's lock and packing does not, so the two overlap.
+        calls: list[Callable[[], Any]] = [_load_kernels, *packing]
+        self._tensors: dict[str, Floats] = dict(zip(keys, in_parallel(calls, thread_count(None))[1:], strict=True))
+        self._tensors |= {key: tensor.copy() for key, tensor in model.tensors.items() if key not in self._convs}
+        self._plan = lru_cache(maxsize=32)(partial(_plan, self._tensors))
 
-    def activations(self, x: Floats, names: Iterable[str], after: str | None = None, threads: int | None = None) -> dict[str, Floats]:
-        from vggnet.engine.cpu.planner import Planner, padded_channels
+    def scores(self, x: Floats, *, threads: int | None = None) -> Floats:
+        """(N, classes) before softmax: the score map's mean."""
+        scores: Floats = self.score_map(x, threads=threads).mean(axis=(2, 3))
+        return scores
+
+    def score_map(self, x: Floats, *, threads: int | None = None) -> Floats:
+        name = self.architecture.score_layer
+        return self.activations(x, [name], threads=threads)[name]
+
+    def activations(
+        self, x: Floats, names: Iterable[str], *, after: str | None = None, threads: int | None = None
+    ) -> dict[str, Floats]:
+        """The named layers' outputs as (N, C, H, W), stored channels last. With `after`, `x` is that layer's output."""
         names = tuple(names)
-        stages = fuse(self.architecture.route(x.shape, names, after), names)
-        shape, shapes, outputs = Shape(*x.shape[1:]), {}, {}
+        stages = tuple(fuse(self.architecture.route(x.shape, names, after), names, absorbs))
+        if x.dtype != np.float32:
+            raise VGGError(f"the engine takes float32, not {x.dtype}")
+        if not x.flags.aligned or min(x.strides) < 0:
+            x = x.copy()
+
+        shape, buffers, results = Shape(*x.shape[1:]), [], {}
         for stage in stages:
             shape = stage.output(shape)
             if stage.name in names:
-                shapes[stage.name] = shape
-                outputs[stage.name] = aligned(len(x), shape.height, shape.width, padded_channels(stage, shape.channels))
-        key = x.shape, x.strides, names, after, threads
-        if key not in self._programs:
-            self._programs[key] = Planner(self._tensors, threading.count(threads)).plan(x, None if after else self.convention, stages, shapes)
-        self._programs[key].run([x, *outputs.values()])
-        return {name: outputs[name][..., : shapes[name].channels].transpose(0, 3, 1, 2) for name in names}
+                buffers.append(aligned(len(x), shape.height, shape.width, padded_channels(stage.conv, shape.channels)))
+                results[stage.name] = buffers[-1][..., : shape.channels].transpose(0, 3, 1, 2)
+
+        convention = self.convention if after is None else None
+        step = max(1, min(MOST_IMAGES_AT_ONCE, MOST_VALUES_AT_ONCE * len(x) // max(1, x.size)))
+        for start in range(0, len(x), step):
+            part = [array[start : start + step] for array in (x, *buffers)]
+            self._plan(thread_count(threads), part[0].shape, x.strides, convention, stages, names).run(part)
+        return {name: results[name] for name in names}
+
+    def to_model(self) -> Model:
+        tensors = {
+            key: unpack(self._convs[key], tensor) if key in self._convs else tensor.copy()
+            for key, tensor in self._tensors.items()
+        }
+        return Model(self.architecture, tensors, self.convention, self.labels)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Engine, (self.to_model(),)  # the packing suits only this processor
+
+
+def _load_kernels() -> None:
+    from vggnet.engine.cpu.compiler import compiled
+
+    compiled()
+
+
+def _plan(tensors: Mapping[str, Floats], threads: int, *task: Any) -> "Program":
+    from vggnet.engine.cpu.planner import Planner
+
+    return Planner(tensors, threads).plan(*task)

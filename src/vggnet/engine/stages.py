@@ -1,6 +1,6 @@
-"""Groups layers into stages that one kernel can run in one pass."""
+"""Groups layers into stages, each of which one kernel runs in one pass."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 
 from vggnet.architecture import LRN, BatchNorm, Conv, Dropout, Layer, MaxPool, ReLU, Shape
@@ -8,15 +8,15 @@ from vggnet.architecture import LRN, BatchNorm, Conv, Dropout, Layer, MaxPool, R
 
 @dataclass(frozen=True)
 class Stage:
-    """Any of these layers, in this order. With none it is a copy."""
+    """Any of convolution, batch norm, ReLU and pool, in that order; or LRN alone. With no layer it is a copy."""
 
     name: str
     """The last layer in it, whose output it gives."""
     conv: Conv | None = None
     norm: BatchNorm | None = None
     relu: ReLU | None = None
-    lrn: LRN | None = None
     pool: MaxPool | None = None
+    lrn: LRN | None = None
 
     def output(self, shape: Shape) -> Shape:
         for layer in (self.conv, self.pool):
@@ -24,22 +24,39 @@ class Stage:
         return shape
 
 
-_ORDER: dict[str, type[Layer]] = {"conv": Conv, "norm": BatchNorm, "relu": ReLU, "lrn": LRN, "pool": MaxPool}
-
-
-def fuse(layers: Sequence[Layer], wanted: Collection[str]) -> list[Stage]:
-    """The fewest stages such that each `wanted` layer ends one."""
+def fuse(layers: Sequence[Layer], wanted: Collection[str], absorbs: Callable[[Conv, MaxPool], bool]) -> list[Stage]:
+    """The fewest stages such that each `wanted` layer ends one. A pool joins a convolution that `absorbs` it."""
     stages: list[Stage] = []
-    reached = len(_ORDER)
     for layer in layers:
-        if isinstance(layer, Dropout):
-            if not stages or stages[-1].name in wanted:
-                stages.append(Stage(layer.name))
-                reached = -1
-            stages[-1] = replace(stages[-1], name=layer.name)
-            continue
-        rank, field = next((i, field) for i, (field, kind) in enumerate(_ORDER.items()) if isinstance(layer, kind))
-        if rank <= reached or stages[-1].name in wanted:
-            stages.append(Stage(layer.name))
-        stages[-1], reached = replace(stages[-1], name=layer.name, **{field: layer}), rank  # type: ignore[arg-type]
+        joins = stages and stages[-1].name not in wanted and _can_follow(stages[-1], layer, absorbs)
+        stages.append(_extended(stages.pop() if joins else Stage(layer.name), layer))
     return stages
+
+
+def _can_follow(stage: Stage, layer: Layer, absorbs: Callable[[Conv, MaxPool], bool]) -> bool:
+    match layer:
+        case BatchNorm():
+            return not (stage.norm or stage.relu or stage.pool or stage.lrn)
+        case ReLU():
+            return not (stage.pool or stage.lrn)
+        case MaxPool():
+            return stage.conv is not None and not stage.pool and absorbs(stage.conv, layer)
+    return isinstance(layer, Dropout)
+
+
+def _extended(stage: Stage, layer: Layer) -> Stage:
+    stage = replace(stage, name=layer.name)
+    match layer:
+        case Conv():
+            return replace(stage, conv=layer)
+        case BatchNorm():
+            return replace(stage, norm=layer)
+        case ReLU():
+            return replace(stage, relu=layer)
+        case MaxPool():
+            return replace(stage, pool=layer)
+        case LRN():
+            return replace(stage, lrn=layer)
+        case Dropout():
+            return stage
+    raise NotImplementedError(layer)

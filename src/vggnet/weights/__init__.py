@@ -9,7 +9,7 @@ from vggnet.weights import own_format
 from vggnet.weights.model import Convention, Floats, Label, Model
 from vggnet.weights.pretrained import NAMES, pretrained
 
-__all__ = ["Convention", "Floats", "Label", "Model", "Source", "open_model"]
+__all__ = ["Convention", "Floats", "Label", "Model", "Source", "open_model", "own_format"]
 
 Source = str | os.PathLike[str]
 

@@ -49,6 +49,8 @@ class Model:
                 raise VGGError(f"the tensor {key} is missing")
             if self.tensors[key].shape != shape:
                 raise VGGError(f"the tensor {key} has shape {self.tensors[key].shape}, where {shape} is needed")
+            if shape and self.tensors[key].dtype != np.float32:
+                raise VGGError(f"the tensor {key} is {self.tensors[key].dtype}, where float32 is needed")
         if self.labels and len(self.labels) != self.architecture.class_count:
             raise VGGError(f"there are {len(self.labels)} labels for {self.architecture.class_count} classes")
 

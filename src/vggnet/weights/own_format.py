@@ -25,7 +25,7 @@ def write(model: Model, path: Path) -> None:
         "convention": asdict(model.convention),
         "labels": [[label.name, *label.aliases] for label in model.labels],
     }
-    tensors = {key: np.ascontiguousarray(tensor) for key, tensor in model.tensors.items()}
+    tensors = {key: np.asarray(tensor, order="C") for key, tensor in model.tensors.items()}
     with replacing(path) as draft:
         try:
             save_file(tensors, draft, {KEY: json.dumps(description)})

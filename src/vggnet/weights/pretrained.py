@@ -5,6 +5,7 @@ from importlib.resources import files
 from pathlib import Path
 
 import huggingface_hub
+import numpy as np
 
 from vggnet.architecture import Architecture, build
 from vggnet.errors import VGGError
@@ -22,7 +23,10 @@ def pretrained(name: str) -> Model:
     architecture, path = build(name), _fetch(f"timm/{name}.tv_in1k")
     try:
         theirs, _ = map_tensors(path)
-        tensors = {key: theirs[their_key].reshape(shape) for key, their_key, shape in _keys(architecture)}
+        tensors = {
+            key: theirs[their_key].reshape(shape) if shape else np.zeros((), np.int64)  # batch norm's counter restarts
+            for key, their_key, shape in _keys(architecture)
+        }
     except (KeyError, ValueError) as error:
         raise VGGError(f"the downloaded weights are damaged: delete {path.resolve()} to fetch them again") from error
     return Model(architecture, tensors, Convention(), imagenet_labels())
@@ -49,4 +53,6 @@ def _fetch(repository: str) -> Path:
         return Path(huggingface_hub.hf_hub_download(repository, FILE))
     except Exception as error:  # the hub's client passes on whatever its transports raise
         cause = str(error).strip().partition("\n")[0]
-        raise VGGError(f"cannot download {repository} from the Hugging Face hub, which is needed once: {cause}") from error
+        raise VGGError(
+            f"cannot download {repository} from the Hugging Face hub, which is needed once: {cause}"
+        ) from error

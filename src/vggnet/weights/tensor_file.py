@@ -9,9 +9,11 @@ from safetensors import SafetensorError, safe_open
 from vggnet.errors import VGGError
 from vggnet.weights.model import Floats
 
+TYPES = {"F32": "<f4", "I64": "<i8"}
+
 
 def map_tensors(path: Path) -> tuple[dict[str, Floats], dict[str, str]]:
-    """The file's float32 tensors and its metadata. Writing to a tensor leaves the file as it is."""
+    """The file's float32 and int64 tensors and its metadata. Writing to a tensor leaves the file as it is."""
     try:
         with path.open("rb") as file, safe_open(path, "numpy"):  # the library checks the header, but it copies tensors
             header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
@@ -22,8 +24,8 @@ def map_tensors(path: Path) -> tuple[dict[str, Floats], dict[str, str]]:
         raise VGGError(f"{path} is not a whole safetensors file ({error})") from error
     metadata = header.pop("__metadata__", None) or {}
     tensors = {
-        key: data[slice(*entry["data_offsets"])].view("<f4").reshape(entry["shape"])
+        key: data[slice(*entry["data_offsets"])].view(TYPES[entry["dtype"]]).reshape(entry["shape"])
         for key, entry in header.items()
-        if entry["dtype"] == "F32"
+        if entry["dtype"] in TYPES
     }
     return tensors, metadata

@@ -1,0 +1,1 @@
+"""The CPU back end: a planner writes programs, whose steps are kernels that Numba compiles."""

@@ -3,7 +3,9 @@
 Addresses and strides count floats, not bytes.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
+
+from vggnet.architecture import Shape
 
 
 class Map(NamedTuple):
@@ -18,6 +20,19 @@ class Map(NamedTuple):
     row_stride: int
     pixel_stride: int
     channel_stride: int
+
+    @classmethod
+    def dense(cls, address: int, images: int, shape: Shape, pixel_stride: int) -> Self:
+        channels, height, width = shape
+        row_stride = width * pixel_stride
+        return cls(address, images, height, width, channels, height * row_stride, row_stride, pixel_stride, 1)
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(self.channels, self.height, self.width)
+
+    def image(self, index: int) -> Self:
+        return self._replace(address=self.address + index * self.image_stride, images=1)
 
 
 class Finish(NamedTuple):
@@ -50,7 +65,10 @@ class Normalisation(NamedTuple):
 
 
 class Winograd(NamedTuple):
-    """A convolution over a run of tiles, which are numbered across rows, then down, then through the images."""
+    """A convolution over a run of cells, which are numbered across rows, then down, then through the images.
+
+    A cell is one tile, or two by two where tiles of an odd side would cut through the pool's windows.
+    """
 
     source: Map
     target: Map
@@ -60,14 +78,15 @@ class Winograd(NamedTuple):
     padding: int
     pool: int  # whether a 2x2 max-pool follows
     tile: int
-    tiles_across: int
-    tiles_down: int
-    first_tile: int
-    tiles: int
-    blocks: int  # a task takes one of this many shares of the tiles ...
-    bands: int  # ... and one of this many shares of the output panels
-    shared_inputs: int  # where the transformed inputs are, or 0 if each task transforms its own
-    shared_weights: int  # the same for the weights
+    cell: int  # tiles along a cell's side
+    cells_across: int
+    cells_down: int
+    cells: int
+    first_cell: int = 0
+    blocks: int = 1  # a task takes one of this many shares of the cells ...
+    bands: int = 1  # ... and one of this many shares of the output panels
+    shared_inputs: int = 0  # where the transformed inputs are, or 0 if each task transforms its own
+    shared_weights: int = 0  # the same for the weights
 
 
 class Sparse(NamedTuple):
@@ -76,7 +95,7 @@ class Sparse(NamedTuple):
     source: Map
     target: Map
     finish: Finish
-    weights: int  # [output panel][kernel][kernel][input channel][WIDE_PANEL]
+    weights: int  # [output panel][input channel][kernel][kernel][WIDE_PANEL]
     kernel: int
     stride: int
     padding: int

@@ -1,11 +1,11 @@
-"""A private copy of a model's weights, in the order in which the kernels read them."""
+"""Which kernel a convolution gets, and its weights in the order in which that kernel reads them."""
 
-from math import prod
+from math import ceil, prod
 
 import numpy as np
 from numpy.typing import NDArray
 
-from vggnet.architecture import Conv, FullyConnected
+from vggnet.architecture import Conv, FullyConnected, MaxPool
 from vggnet.engine.cpu.target import LINE, PANEL, WIDE_PANEL
 from vggnet.engine.cpu.toom_cook import TILES
 from vggnet.weights import Floats
@@ -24,20 +24,24 @@ def address(array: NDArray[np.generic]) -> int:
 
 
 def uses_winograd(conv: Conv) -> bool:
-    return conv.kernel in TILES and conv.stride == 1 and conv.padding < conv.kernel and not isinstance(conv, FullyConnected)
+    return conv.kernel in TILES and conv.stride == 1 and not isinstance(conv, FullyConnected)
 
 
-def _layout(conv: Conv) -> tuple[int, tuple[int, ...]]:
-    """A panel's width, and the order of its axes given (output, input, row, column)."""
-    return (PANEL, (1, 2, 3, 0)) if uses_winograd(conv) else (WIDE_PANEL, (2, 3, 1, 0))
+def absorbs(conv: Conv, pool: MaxPool) -> bool:
+    return uses_winograd(conv) and (pool.kernel, pool.stride, pool.padding) == (2, 2, 0)
+
+
+def padded_channels(conv: Conv | None, channels: int) -> int:
+    """The room that each pixel of an output needs, since kernels write whole panels."""
+    return ceil(channels / _panel_width(conv)) * _panel_width(conv)
 
 
 def pack(conv: Conv, weight: Floats) -> Floats:
-    """Panels of output channels, with the last one filled up with zeros."""
-    width, axes = _layout(conv)
-    whole, rest = divmod(len(weight), width)
-    packed = aligned(whole + (rest > 0), *((width, *weight.shape[1:])[axis] for axis in axes))
-    panels = _as_filters(packed, axes)
+    """A copy as [panel][input channel][row][column][output channel], with the last panel filled up with zeros."""
+    width = _panel_width(conv)
+    whole, rest = divmod(conv.channels, width)
+    packed = aligned(whole + (rest > 0), *weight.shape[1:], width)
+    panels = np.moveaxis(packed, -1, 1)
     panels[:whole] = weight[: whole * width].reshape(whole, width, *weight.shape[1:])
     panels[whole:] = 0
     panels[whole:, :rest] = weight[whole * width :]
@@ -45,9 +49,8 @@ def pack(conv: Conv, weight: Floats) -> Floats:
 
 
 def unpack(conv: Conv, packed: Floats) -> Floats:
-    panels = _as_filters(packed, _layout(conv)[1]).copy()
-    return panels.reshape(-1, *panels.shape[2:])[: conv.channels]
+    return np.moveaxis(packed, -1, 1).copy().reshape(-1, *packed.shape[1:-1])[: conv.channels]
 
 
-def _as_filters(packed: Floats, axes: tuple[int, ...]) -> Floats:
-    return packed.transpose(0, *(1 + np.argsort(axes)))
+def _panel_width(conv: Conv | None) -> int:
+    return WIDE_PANEL if conv and not uses_winograd(conv) else PANEL

@@ -3,22 +3,25 @@
 import ctypes
 import sys
 from collections.abc import Iterator, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from vggnet import threads
 from vggnet.engine.cpu.compiler import Kernel, compiled
 from vggnet.engine.cpu.jobs import Job
 from vggnet.engine.cpu.kernels.memory import pieces
 from vggnet.engine.cpu.kernels.worker import work
 from vggnet.engine.cpu.packing import address, aligned
 from vggnet.engine.cpu.target import LINE
+from vggnet.threads import get_help
 from vggnet.weights import Floats
 
 BUFFER_SHIFT = 48
 """A program names buffers before they exist: an address holds its buffer's number above this bit, 0 if it is real."""
 STEP_FIELDS = 40
+"""Room for a kernel's address, its number of tasks and the longest job."""
 KEPT_FLOATS = 64 << 20
 """Workspaces up to this size are kept between calls, since fresh memory costs a page fault wherever it is touched."""
 
@@ -30,14 +33,14 @@ _idle_workspaces: list[Floats] = []
 class Program:
     """It is built once and holds no state of a run, so any number of threads can run it at once."""
 
-    def __init__(self, thread_count: int) -> None:
-        self.threads = thread_count
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
         self._steps: list[list[int]] = []
-        self._table = np.empty((0, STEP_FIELDS), np.int64)
         self._constants: list[Floats] = []
         self._arguments: list[int] = []
         self._temporaries: dict[int, int] = {}
         self._scratch = 0
+        self._shared = self.temporary()
 
     def constant(self, values: Floats) -> int:
         """The address of an array that lives as long as the program."""
@@ -55,18 +58,23 @@ class Program:
         self._temporaries[buffer] = 0
         return buffer << BUFFER_SHIFT
 
-    def reserve(self, temporary: int, floats: int) -> int:
+    def reserve(self, temporary: int, floats: int) -> None:
         buffer = temporary >> BUFFER_SHIFT
         self._temporaries[buffer] = max(self._temporaries[buffer], floats)
-        return temporary
+
+    def shared(self, floats: int) -> int:
+        """The address of room in which one step leaves something for the next."""
+        self.reserve(self._shared, floats)
+        return self._shared
 
     def add(self, kernel: Kernel, job: Job, tasks: int, scratch: int = 0) -> None:
         step = [compiled()[kernel].address, tasks, *_flatten(job)]
         self._steps.append(step + [0] * (STEP_FIELDS - len(step)))
         self._scratch = max(self._scratch, scratch)
 
-    def seal(self) -> None:
-        self._table, self._steps = np.array(self._steps, np.int64), []
+    @cached_property
+    def _table(self) -> NDArray[np.int64]:
+        return np.array(self._steps, np.int64)
 
     def run(self, arguments: Sequence[Floats]) -> None:
         sizes = [pieces(size, LINE) * LINE for size in (*self._temporaries.values(), *[self._scratch] * self.threads)]
@@ -84,7 +92,7 @@ class Program:
 
         own, *others = starts[len(self._temporaries) :]
         for scratch in others:  # they hold the memory, in case Ctrl-C takes this thread away before the end
-            threads.pool().submit(take_part, scratch, self, workspace, arguments)
+            get_help(partial(take_part, scratch, self, workspace, arguments))
         take_part(own)
         if len(workspace) <= KEPT_FLOATS:
             _idle_workspaces.append(workspace)

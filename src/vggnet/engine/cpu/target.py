@@ -6,7 +6,7 @@ from llvmlite import binding
 
 from vggnet.errors import VGGError
 
-# Floats in a vector: (rows, vectors) of the matrix product's register tile. NEON and AVX-512 have 32 registers, AVX2 16.
+# Floats in a vector: (rows, vectors) of the product's register tile. NEON and AVX-512 have 32 registers, AVX2 has 16.
 REGISTER_TILES = {4: (6, 4), 8: (6, 2), 16: (12, 2)}
 
 
@@ -27,9 +27,9 @@ PANEL = VECTORS * LANES
 """Output channels that one Winograd product yields."""
 WIDE_PANEL = 8 * LANES
 """Output channels that one sparse product yields. Eight sums hide the latency of a multiply-add."""
-DEPTH = int(os.environ.get("D", 64))
+DEPTH = 64
 """Input channels in one Winograd product."""
-SPARSE_DEPTH = int(os.environ.get("SD", 128))
-"""Input channels in one sparse product, so that their weights stay in the first-level cache."""
+SPARSE_DEPTH = 8192 // WIDE_PANEL
+"""Input channels in one sparse product, so that their weights fit a first-level cache of 32 KB."""
 LINE = 16
 """Floats in a cache line."""

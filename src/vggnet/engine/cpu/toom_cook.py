@@ -33,9 +33,8 @@ def matrices(span: int, kernel: int) -> Matrices:
     def powers(count: int) -> NDArray[np.float64]:
         return np.vstack([np.vander(np.array(points, float), count, increasing=True), np.eye(count)[-1]])
 
-    def lagrange(point: float) -> NDArray[np.float64]:
-        vanishing = polyfromroots([other for other in points if other != point])
-        return np.append(vanishing / polyval(point, vanishing), 0)
-
-    inputs = np.vstack([*map(lagrange, points), polyfromroots(points)])
-    return Matrices(inputs, powers(kernel), powers(span - kernel + 1).T, len(POINTS[span]))
+    # Lagrange's denominators go into the output matrix. The other two are then exact in float32, and cheaper.
+    vanishing = [polyfromroots([other for other in points if other != point]) for point in points]
+    denominators = [*map(polyval, points, vanishing), 1]
+    inputs = np.vstack([*(np.append(row, 0) for row in vanishing), polyfromroots(points)])
+    return Matrices(inputs, powers(kernel), powers(span - kernel + 1).T / denominators, len(POINTS[span]))

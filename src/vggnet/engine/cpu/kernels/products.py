@@ -23,7 +23,7 @@ def multiply(
         for first, stop, unroll in ((0, whole, UNROLL), (whole, depth, 1)):
             with loop(first, stop, unroll) as channel:
                 if unroll > 1:
-                    ahead.prefetch(channel * (LINE // UNROLL), 2)
+                    ahead.prefetch(channel * (LINE // UNROLL), level=2)
                     for line in range(0, count * UNROLL, LINE):
                         (inputs + stride * count + channel * count).prefetch(line)
                 for step in range(unroll):

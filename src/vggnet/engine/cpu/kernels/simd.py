@@ -107,10 +107,11 @@ class Pointer(Value):
         """The 32-bit integer that is stored in place of a float."""
         return Int(builder().sext(builder().load((self + offset)._to(I32)), I64))
 
-    def prefetch(self, offset: Int | int = 0, locality: int = 3) -> None:
+    def prefetch(self, offset: Int | int, level: int = 1) -> None:
+        """Ask for a line in the cache of that level. Any address will do, even an invalid one."""
         kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, I32, I32, I32])
         function = cgutils.get_or_insert_function(builder().module, kind, "llvm.prefetch.p0")
-        builder().call(function, [(self + offset)._to(ir.IntType(8)), I32(0), I32(locality), I32(1)])
+        builder().call(function, [(self + offset)._to(ir.IntType(8)), I32(0), I32(4 - level), I32(1)])
 
     def _to(self, kind: Any) -> Any:
         return builder().bitcast(self.ir, kind.as_pointer())
@@ -145,6 +146,13 @@ def stack(floats: int) -> Pointer:
     room = cgutils.alloca_once(builder(), F32, size=floats)
     room.align = 64
     return Pointer(room)
+
+
+def table(values: Iterable[float]) -> Pointer:
+    """Constants to look up at run time."""
+    constant = ir.Constant.literal_array([F32(float(value)) for value in values])
+    stored = cgutils.global_constant(builder().module, "table", constant)
+    return Pointer(builder().bitcast(stored, F32.as_pointer()))
 
 
 @contextmanager

@@ -4,7 +4,7 @@ After a ReLU most inputs are zero, so one picture reads only a sixth of fc6's we
 matrix product that fetches each block of weights once.
 """
 
-from vggnet.engine.cpu.jobs import Sparse
+from vggnet.engine.cpu.jobs import Map, Sparse
 from vggnet.engine.cpu.kernels.finish import Finisher
 from vggnet.engine.cpu.kernels.memory import floats, helper, integers, longs, pieces, pixel, read, share
 from vggnet.engine.cpu.kernels.products import multiply_sparse
@@ -17,13 +17,13 @@ def list_size(channels: int) -> int:
     return 1 + 2 * min(channels, SPARSE_DEPTH)
 
 
-def lists_size(job: Sparse) -> int:
-    source = job.source
+def lists_size(source: Map) -> int:
     pixels = source.images * source.height * source.width
     return pixels * pieces(source.channels, SPARSE_DEPTH) * list_size(source.channels)
 
 
 def scratch_size(job: Sparse) -> int:
+    """Room for each position's sums, then for its image, row and column as 64-bit integers."""
     positions = job.target.images * job.target.height * job.target.width
     return pieces(positions, job.blocks) * (WIDE_PANEL + 6)
 
@@ -40,14 +40,14 @@ def list_nonzeros(address: int, task: int, scratch: int) -> None:
     job = read(Sparse, address)
     source = job.source
     image, y = divmod(task, source.height)
-    size = list_size(source.channels)
+    size, step = list_size(source.channels), job.kernel**2 * WIDE_PANEL
     entries = job.lists + task * source.width * pieces(source.channels, SPARSE_DEPTH) * size
     for x in range(source.width):
         for first in range(0, source.channels, SPARSE_DEPTH):
             values, count = floats(pixel(source, image, y, x) + first), 0
             for channel in range(min(SPARSE_DEPTH, source.channels - first)):
                 # Writing every value and counting only some avoids a branch that cannot be predicted.
-                integers(entries)[1 + 2 * count] = channel * WIDE_PANEL
+                integers(entries)[1 + 2 * count] = channel * step
                 floats(entries)[2 + 2 * count] = values[channel]
                 count += values[channel] != 0
             integers(entries)[0] = count
@@ -68,10 +68,10 @@ def convolve_sparse(address: int, task: int, scratch: int) -> None:
         places[3 * i], places[3 * i + 1] = divmod(row, target.height)
 
     size, lists_per_pixel = list_size(source.channels), pieces(source.channels, SPARSE_DEPTH)
-    for tap in range(job.kernel**2):
-        down, across = divmod(tap, job.kernel)
-        for part in range(lists_per_pixel):
-            weights = job.weights + ((panel * job.kernel**2 + tap) * source.channels + part * SPARSE_DEPTH) * WIDE_PANEL
+    for part in range(lists_per_pixel):
+        for tap in range(job.kernel**2):
+            down, across = divmod(tap, job.kernel)
+            weights = job.weights + ((panel * source.channels + part * SPARSE_DEPTH) * job.kernel**2 + tap) * WIDE_PANEL
             for i in range(count):
                 y = places[3 * i + 1] * job.stride + down - job.padding
                 x = places[3 * i + 2] * job.stride + across - job.padding

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vggnet.engine.cpu.kernels.finish import Finisher
-from vggnet.engine.cpu.kernels.simd import Int, Pointer, Vector, cases, choose, loop, routine, stack, when
+from vggnet.engine.cpu.kernels.simd import Int, Pointer, Vector, cases, choose, loop, routine, stack, table
 from vggnet.engine.cpu.target import DEPTH, LANES, LINE, PANEL
 from vggnet.engine.cpu.toom_cook import POINTS, TILES, matrices
 
@@ -26,20 +26,28 @@ def _dot(factors: Iterable[float], values: Iterable[Vector]) -> Vector:
 def _spread(matrix: NDArray[np.float64], pairs: int, values: Sequence[Vector]) -> list[Vector]:
     """`matrix @ values`, where the rows of a point and its negative share their even and odd terms."""
     results = []
-    for row in matrix[: 2 * pairs : 2]:
-        even, odd = _dot(row[::2], values[::2]), _dot(row[1::2], values[1::2])
-        results += [even + odd, even - odd]
+    for rows in matrix[: 2 * pairs].reshape(pairs, 2, -1):
+        halves, factors = [], []
+        for parity in (0, 1):
+            terms = rows[:, parity::2]
+            pivot = [*np.flatnonzero(terms[0]), *np.flatnonzero(terms[0] == 1)][
+                -1
+            ]  # factored out, to leave a bare term
+            halves.append(_dot(terms[0] / terms[0, pivot], values[parity::2]))
+            factors.append(terms[:, pivot])
+        results += [_dot(row, halves) for row in np.transpose(factors)]
     return results + [_dot(row, values) for row in matrix[2 * pairs :]]
 
 
 def _collect(matrix: NDArray[np.float64], pairs: int, values: Sequence[Vector]) -> list[Vector]:
     """`matrix @ values`, where the columns of a point and its negative share their sum and difference."""
     couples = list(zip(values[: 2 * pairs : 2], values[1 : 2 * pairs : 2], strict=True))
-    shared = [a + b for a, b in couples], [a - b for a, b in couples]
-    return [
-        _dot([*row[: 2 * pairs : 2], *row[2 * pairs :]], [*shared[power % 2], *values[2 * pairs :]])
-        for power, row in enumerate(matrix)
-    ]
+    sums, differences = [a + b for a, b in couples], [a - b for a, b in couples]
+    results = []
+    for row in matrix:
+        shared = sums if row[0] * row[1] > 0 else differences
+        results.append(_dot([*row[: 2 * pairs : 2], *row[2 * pairs :]], [*shared, *values[2 * pairs :]]))
+    return results
 
 
 def _variants(kernel: Int, tile: Int) -> Iterable[tuple[int, int]]:
@@ -63,7 +71,10 @@ def transform_tile(
     plane: Int,
     ahead: Int,
 ) -> None:
-    """Transform `depth` channels of a square of inputs into span² planes. Outside the four edges the map is zero."""
+    """Transform `depth` channels of a square of inputs into span² planes. Outside the four edges the map is zero.
+
+    The next tile starts `ahead` floats on, and is fetched meanwhile.
+    """
     halfway, zeros = stack(WIDEST * WIDEST * DEPTH), stack(DEPTH)
     for channel in range(0, DEPTH, LANES):
         zeros[channel] = Vector.of(0)
@@ -74,7 +85,8 @@ def transform_tile(
             pixels = [choose((left <= x) & (right > x), row + pixel_stride * x, zeros) for x in range(n)]
             with loop(0, depth, LANES) as channel:
                 for pixel in pixels:
-                    (pixel + channel).prefetch(ahead, 2)
+                    (pixel + channel).prefetch(row_stride)
+                    (pixel + channel).prefetch(ahead, level=2)
                 for x, value in enumerate(_spread(matrix, pairs, [pixel[channel] for pixel in pixels])):
                     (halfway + y * (n * DEPTH) + channel)[x * DEPTH] = value
         with loop(0, n) as x:
@@ -89,9 +101,7 @@ def transform_weight_row(kernel: Int, tile: Int, row: Int, weights: Pointer, dep
     """One row of the transformed weights for `depth` input channels of a panel, as [product][channel][PANEL]."""
     for size, side in _variants(kernel, tile):
         _, matrix, _, pairs = matrices(side + size - 1, size)
-        factors = [Vector.of(factor) for factor in matrix[0]]
-        for index in range(1, len(matrix)):
-            factors = [choose(row > index - 1, Vector.of(new), old) for new, old in zip(matrix[index], factors, strict=True)]
+        factors = [(table(matrix.flat) + row * size).splat(y) for y in range(size)]
         with loop(0, depth) as channel:
             taps = weights + channel * (size * size * PANEL)
             for lane in range(0, PANEL, LANES):
@@ -112,38 +122,41 @@ def restore_tile(
     scale: Pointer,
     shift: Pointer,
     relu: Int,
-    pool: Int,
     target: Pointer,
     row_stride: Int,
     pixel_stride: Int,
     height: Int,
     width: Int,
-    ahead: Int,
 ) -> None:
-    """Turn a panel's span² sums into finished, perhaps pooled, outputs. Only `height` by `width` are written."""
+    """Turn a panel's span² sums into finished outputs, of which `height` by `width` are written."""
     halfway, discard = stack(WIDEST * WIDEST * PANEL), stack(PANEL)
     finish = Finisher(scale, shift, relu)
     for size, side in _variants(kernel, tile):
         n = side + size - 1
         _, _, matrix, pairs = matrices(n, size)
         with loop(0, n) as x:
+            products = [sums + (x + y * n) * plane for y in range(n)]
             for lane in range(0, PANEL, LANES):
-                column = [(sums + (x + y * n) * plane)[lane] for y in range(n)]
-                for y, value in enumerate(_collect(matrix, pairs, column)):
+                for y, value in enumerate(_collect(matrix, pairs, [product[lane] for product in products])):
                     (halfway + x * PANEL)[y * n * PANEL + lane] = value
-        for pooled in cases(pool, (0,) if side % 2 else (0, 1)):
-            window = 1 + pooled
-            with loop(0, height) as y:
-                row = target + y * row_stride
-                pixels = [choose(width > x, row + pixel_stride * x, discard) for x in range(side // window)]
-                for pixel in pixels:
-                    pixel.prefetch(ahead, 2)
-                with loop(0, PANEL, LANES) as channel:
-                    lines = []
-                    for line in range(window):
-                        start = halfway + (y * window + line) * (n * PANEL) + channel
-                        values = _collect(matrix, pairs, [start[x * PANEL] for x in range(n)])
-                        lines.append([finish(value, channel) for value in values])
-                    for x, pixel in enumerate(pixels):
-                        seen = (value for values in lines for value in values[x * window : (x + 1) * window])
-                        pixel[channel] = reduce(Vector.maximum, seen)
+        with loop(0, height) as y:
+            pixels = [choose(width > x, target + y * row_stride + pixel_stride * x, discard) for x in range(side)]
+            for pixel in pixels:
+                for line in range(0, PANEL, LINE):
+                    (pixel + line).prefetch(pixel_stride * side, level=2)
+            for lane in range(0, PANEL, LANES):
+                row = [(halfway + y * (n * PANEL))[x * PANEL + lane] for x in range(n)]
+                for pixel, value in zip(pixels, _collect(matrix, pairs, row), strict=True):
+                    pixel[lane] = finish(value, lane)
+
+
+@routine
+def pool_cell(
+    source: Pointer, side: Int, target: Pointer, row_stride: Int, pixel_stride: Int, height: Int, width: Int
+) -> None:
+    """The 2x2 max-pool of a panel's [side][side][PANEL] outputs."""
+    with loop(0, height) as y, loop(0, width) as x:
+        corner = source + (y * side + x) * (2 * PANEL)
+        for lane in range(0, PANEL, LANES):
+            window = [(corner + side * (i * PANEL))[j * PANEL + lane] for i in (0, 1) for j in (0, 1)]
+            (target + y * row_stride + x * pixel_stride)[lane] = reduce(Vector.maximum, window)

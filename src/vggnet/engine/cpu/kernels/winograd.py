@@ -1,59 +1,116 @@
 """Winograd convolution, fused with scale, shift, ReLU and pool.
 
 Transformed weights are up to nine times the size of plain ones, and take longer to fetch from memory than to make
-again. So none are kept: each call transforms whichever operand is smaller once, for all threads, and each task
-transforms its part of the other while that is in cache.
+again. So none are kept: each call transforms one operand once, for all threads, and each task transforms its part of
+the other just before it multiplies.
 """
 
 from vggnet.engine.cpu.jobs import Winograd
 from vggnet.engine.cpu.kernels.memory import helper, pieces, pixel, read, share
 from vggnet.engine.cpu.kernels.products import UNROLL, multiply
-from vggnet.engine.cpu.kernels.transforms import WEIGHT_PLANE, restore_tile, transform_tile, transform_weight_row
+from vggnet.engine.cpu.kernels.transforms import (
+    WEIGHT_PLANE,
+    pool_cell,
+    restore_tile,
+    transform_tile,
+    transform_weight_row,
+)
 from vggnet.engine.cpu.target import DEPTH, LANES, LINE, PANEL, ROWS
 
-
-@helper
-def tile_stride(channels: int) -> int:
-    return min(DEPTH, pieces(channels, LANES) * LANES)
+FETCHED = DEPTH * LINE // UNROLL
+"""Floats that one call of `multiply` fetches ahead."""
 
 
 @helper
-def plane(tiles: int, stride: int) -> int:
-    """Floats between one product's rows and the next's: an odd number of lines, to spread over the cache's sets."""
-    return (pieces(tiles * stride, LINE) | 1) * LINE
+def _span(job: Winograd) -> int:
+    return job.tile + job.kernel - 1
 
 
 @helper
-def inputs_size(span: int, channels: int, tiles: int) -> int:
+def _tile_stride(job: Winograd) -> int:
+    return min(DEPTH, pieces(job.source.channels, LANES) * LANES)
+
+
+@helper
+def _plane(floats: int) -> int:
+    """Room for one product's rows: an odd number of lines, so that the planes spread over the cache's sets."""
+    return (pieces(floats, LINE) | 1) * LINE
+
+
+def inputs_size(job: Winograd, cells: int) -> int:
     """Room for transformed inputs: [channel block][product][tile][channel]."""
-    return pieces(channels, DEPTH) * span * span * plane(tiles, tile_stride(channels))
+    return pieces(job.source.channels, DEPTH) * _span(job) ** 2 * _plane(cells * job.cell**2 * _tile_stride(job))
 
 
 @helper
-def weights_size(span: int, channels: int) -> int:
+def panel_size(job: Winograd) -> int:
     """Room for a panel's transformed weights: [channel block][product][channel][PANEL]."""
-    return pieces(channels, DEPTH) * span * span * WEIGHT_PLANE
+    return pieces(job.source.channels, DEPTH) * _span(job) ** 2 * WEIGHT_PLANE
 
 
 def scratch_size(job: Winograd) -> int:
-    span, tiles = job.tile + job.kernel - 1, pieces(job.tiles, job.blocks)
-    own_inputs = 0 if job.shared_inputs else inputs_size(span, job.source.channels, tiles)
-    return span * WEIGHT_PLANE + span * span * plane(tiles, PANEL) + own_inputs
+    """Room for a row of weights, then the sums as [product][tile][PANEL], then any inputs of the task's own."""
+    cells = pieces(job.cells, job.blocks)
+    sums = _span(job) ** 2 * _plane(cells * job.cell**2 * PANEL)
+    return _span(job) * WEIGHT_PLANE + sums + (0 if job.shared_inputs else inputs_size(job, cells))
+
+
+def share_inputs(address: int, task: int, scratch: int) -> None:
+    """A task is one cell."""
+    job = read(Winograd, address)
+    tiles, stride = job.cell**2, _tile_stride(job)
+    target = job.shared_inputs + task * tiles * stride
+    _transform_inputs(job, task * tiles, tiles, target, _plane(job.cells * tiles * stride))
+
+
+def share_weights(address: int, task: int, scratch: int) -> None:
+    """A task is one panel."""
+    job = read(Winograd, address)
+    target = job.shared_weights + task * panel_size(job)
+    for channel in range(0, job.source.channels, DEPTH):
+        depth = min(DEPTH, job.source.channels - channel)
+        for row in range(_span(job)):
+            transform_weight_row(job.kernel, job.tile, row, _weights(job, task, channel), depth, target)
+            target += _span(job) * WEIGHT_PLANE
+
+
+def convolve(address: int, task: int, scratch: int) -> None:
+    """A task is a block of cells and a band of panels."""
+    job = read(Winograd, address)
+    first_cell, cells = share(job.cells, job.blocks, task // job.bands)
+    first_panel, panels = share(pieces(job.target.channels, PANEL), job.bands, task % job.bands)
+    first, tiles, stride = first_cell * job.cell**2, cells * job.cell**2, _tile_stride(job)
+    sums = scratch + _span(job) * WEIGHT_PLANE
+    if job.shared_inputs:
+        inputs, plane = job.shared_inputs + first * stride, _plane(job.cells * job.cell**2 * stride)
+    else:
+        inputs, plane = sums + _span(job) ** 2 * _plane(tiles * PANEL), _plane(tiles * stride)
+        _transform_inputs(job, first, tiles, inputs, plane)
+    for panel in range(first_panel, first_panel + panels):
+        _multiply(job, panel, tiles, inputs, plane, sums, scratch)
+        _restore(job, panel, first, tiles, sums, scratch)
+
+
+@helper
+def _weights(job: Winograd, panel: int, channel: int) -> int:
+    return job.weights + (panel * job.source.channels + channel) * job.kernel**2 * PANEL
 
 
 @helper
 def _locate(job: Winograd, tile: int) -> tuple[int, int, int]:
-    row, x = divmod(job.first_tile + tile, job.tiles_across)
-    image, y = divmod(row, job.tiles_down)
-    return image, y, x
+    """The image, row and column of a tile's first output."""
+    cell, corner = divmod(tile, job.cell**2)
+    row, x = divmod(job.first_cell + cell, job.cells_across)
+    image, y = divmod(row, job.cells_down)
+    return image, (y * job.cell + corner // 2) * job.tile, (x * job.cell + corner % 2) * job.tile
 
 
 @helper
-def _transform_inputs(job: Winograd, first: int, count: int, target: int, spacing: int) -> None:
-    source, span = job.source, job.tile + job.kernel - 1
-    for tile in range(count):
+def _transform_inputs(job: Winograd, first: int, tiles: int, target: int, plane: int) -> None:
+    source, span = job.source, _span(job)
+    for tile in range(tiles):
         image, y, x = _locate(job, first + tile)
-        y, x = y * job.tile - job.padding, x * job.tile - job.padding
+        y, x = y - job.padding, x - job.padding
         for channel in range(0, source.channels, DEPTH):
             transform_tile(
                 span,
@@ -65,87 +122,65 @@ def _transform_inputs(job: Winograd, first: int, count: int, target: int, spacin
                 max(0, -x),
                 min(span, source.width - x),
                 min(DEPTH, source.channels - channel),
-                target + channel // DEPTH * span * span * spacing + tile * tile_stride(source.channels),
-                spacing,
-                job.tile * source.pixel_stride,
+                target + channel // DEPTH * span**2 * plane + tile * _tile_stride(job),
+                plane,
+                job.cell * job.tile * source.pixel_stride,
             )
 
 
-def share_inputs(address: int, task: int, scratch: int) -> None:
-    """A task is one tile."""
-    job = read(Winograd, address)
-    stride = tile_stride(job.source.channels)
-    _transform_inputs(job, task, 1, job.shared_inputs + task * stride, plane(job.tiles, stride))
-
-
-def share_weights(address: int, task: int, scratch: int) -> None:
-    """A task is one panel."""
-    job = read(Winograd, address)
-    channels, span = job.source.channels, job.tile + job.kernel - 1
-    target = job.shared_weights + task * weights_size(span, channels)
-    for channel in range(0, channels, DEPTH):
-        weights = job.weights + (task * channels + channel) * job.kernel**2 * PANEL
+@helper
+def _multiply(job: Winograd, panel: int, tiles: int, inputs: int, plane: int, sums: int, spare: int) -> None:
+    """All of one panel's products. Weights that are not shared are transformed into `spare`, a row at a time."""
+    span, stride, sums_plane = _span(job), _tile_stride(job), _plane(tiles * PANEL)
+    groups = pieces(tiles, ROWS)
+    rows, taller = divmod(tiles, groups)
+    weights = job.shared_weights + panel * panel_size(job)
+    for channel in range(0, job.source.channels, DEPTH):
+        depth = min(DEPTH, job.source.channels - channel)
+        ahead, furthest = _weights(job, panel, channel + DEPTH), _weights(job, panel, channel + 2 * DEPTH)
         for row in range(span):
-            transform_weight_row(job.kernel, job.tile, row, weights, min(DEPTH, channels - channel), target)
-            target += span * WEIGHT_PLANE
+            if not job.shared_weights:
+                weights = spare
+                transform_weight_row(job.kernel, job.tile, row, _weights(job, panel, channel), depth, spare)
+            for product in range(row * span, (row + 1) * span):
+                if job.shared_weights:
+                    ahead, furthest = weights + WEIGHT_PLANE, weights + 2 * WEIGHT_PLANE
+                tile = 0
+                for group in range(groups):
+                    height, out = rows + (group < taller), sums + product * sums_plane + tile * PANEL
+                    multiply(height, inputs + tile * stride, stride, weights, depth, out, channel, ahead)
+                    tile, ahead = tile + height, min(ahead + FETCHED, furthest)
+                inputs, weights = inputs + plane, weights + WEIGHT_PLANE
 
 
-def convolve(address: int, task: int, scratch: int) -> None:
-    """A task is a block of tiles and a band of panels."""
-    job = read(Winograd, address)
-    channels, span, target = job.source.channels, job.tile + job.kernel - 1, job.target
-    first, count = share(job.tiles, job.blocks, task // job.bands)
-    first_panel, panels = share(pieces(target.channels, PANEL), job.bands, task % job.bands)
-    stride, sums, sums_plane = tile_stride(channels), scratch + span * WEIGHT_PLANE, plane(count, PANEL)
-    if job.shared_inputs:
-        inputs, inputs_plane = job.shared_inputs + first * stride, plane(job.tiles, stride)
-    else:
-        inputs, inputs_plane = sums + span * span * sums_plane, plane(count, stride)
-        _transform_inputs(job, first, count, inputs, inputs_plane)
-    groups = pieces(count, ROWS)
-    rows, longer = divmod(count, groups)
-    side = job.tile >> job.pool
-    block = DEPTH * job.kernel**2 * PANEL
-    fetched = DEPTH * LINE // UNROLL
-
-    for panel in range(first_panel, first_panel + panels):
-        left, right = inputs, job.shared_weights + panel * weights_size(span, channels)
-        for channel in range(0, channels, DEPTH):
-            depth = min(DEPTH, channels - channel)
-            weights = job.weights + (panel * channels + channel) * job.kernel**2 * PANEL
-            ahead = weights + block
-            for row in range(span):
-                if not job.shared_weights:
-                    right = scratch
-                    transform_weight_row(job.kernel, job.tile, row, weights, depth, right)
-                for product in range(row * span, (row + 1) * span):
-                    if job.shared_weights:
-                        ahead = right + WEIGHT_PLANE
-                    tile = 0
-                    for group in range(groups):
-                        height = rows + (group < longer)
-                        out = sums + product * sums_plane + tile * PANEL
-                        multiply(height, left + tile * stride, stride, right, depth, out, channel, ahead)
-                        tile += height
-                        ahead = ahead + fetched if job.shared_weights else min(ahead + fetched, weights + 2 * block)
-                    left += inputs_plane
-                    right += WEIGHT_PLANE
-
-        for tile in range(count):
-            image, y, x = _locate(job, first + tile)
-            restore_tile(
-                job.kernel,
-                job.tile,
-                sums + tile * PANEL,
-                sums_plane,
-                job.finish.scale + panel * PANEL,
-                job.finish.shift + panel * PANEL,
-                job.finish.relu,
-                job.pool,
-                pixel(target, image, y * side, x * side) + panel * PANEL,
-                target.row_stride,
-                target.pixel_stride,
-                min(side, target.height - y * side),
-                target.width - x * side,
-                side * target.pixel_stride,
-            )
+@helper
+def _restore(job: Winograd, panel: int, first: int, tiles: int, sums: int, spare: int) -> None:
+    """Write one panel's outputs. Before a pool they go to `spare`, a cell at a time."""
+    target, channel, side = job.target, panel * PANEL, job.cell * job.tile
+    for tile in range(tiles):
+        image, y, x = _locate(job, first + tile)
+        if job.pool:
+            out, strides = spare + (y % side * side + x % side) * PANEL, (side * PANEL, PANEL)
+            height = width = job.tile
+        else:
+            out, strides = pixel(target, image, y, x) + channel, (target.row_stride, target.pixel_stride)
+            height, width = min(job.tile, target.height - y), target.width - x
+        restore_tile(
+            job.kernel,
+            job.tile,
+            sums + tile * PANEL,
+            _plane(tiles * PANEL),
+            job.finish.scale + channel,
+            job.finish.shift + channel,
+            job.finish.relu,
+            out,
+            strides[0],
+            strides[1],
+            height,
+            width,
+        )
+        if job.pool and (tile + 1) % job.cell**2 == 0:
+            y, x = (y - y % side) // 2, (x - x % side) // 2
+            height, width = min(side // 2, target.height - y), min(side // 2, target.width - x)
+            out = pixel(target, image, y, x) + channel
+            pool_cell(spare, side, out, target.row_stride, target.pixel_stride, height, width)

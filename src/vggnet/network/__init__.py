@@ -1,0 +1,7 @@
+"""The PyTorch module: the readable reference, which trains and takes hooks."""
+
+from vggnet.network.making import create, load, save
+from vggnet.network.reference import Network
+from vggnet.network.runner import Runner
+
+__all__ = ["Network", "Runner", "create", "load", "save"]

@@ -1,0 +1,65 @@
+"""Creating, loading and saving networks."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Unpack
+
+import torch
+from torch import nn
+
+from vggnet.architecture import Architecture, Variation, build
+from vggnet.errors import VGGError
+from vggnet.network.reference import Network
+from vggnet.network.runner import Runner
+from vggnet.weights import Convention, Label, Source, open_model, own_format
+
+
+def create(architecture: str | Architecture, *, labels: Sequence[str] = (), **variation: Unpack[Variation]) -> Network:
+    """An untrained network, in train mode. `labels` names the classes, and so also sets their number.
+
+    >>> net = create("vgg19", classes=10, width=0.25, batch_norm=True)
+    """
+    if isinstance(architecture, str):
+        if labels:
+            variation.setdefault("classes", len(labels))
+        architecture = build(architecture, **variation)
+    elif variation:
+        raise VGGError(f"{min(variation)} changes a named architecture, not one given layer by layer")
+    if labels and len(labels) != architecture.class_count:
+        raise VGGError(f"there are {len(labels)} labels for {architecture.class_count} classes")
+    with torch.device("meta"):
+        net = Network(architecture, Convention(), tuple(map(Label, labels)))
+    _initialise(net.to_empty(device=torch.get_default_device()))
+    return net
+
+
+def _initialise(net: Network) -> None:
+    """He's normal weights, with which activations keep their size at any depth; the first scores are near zero."""
+    for name, module in net.named_children():
+        if isinstance(module, nn.BatchNorm2d):
+            module.reset_parameters()
+        elif isinstance(module, nn.Conv2d) and module.bias is not None:
+            nn.init.zeros_(module.bias)
+            if net.architecture.head and name == net.architecture.score_layer:
+                nn.init.normal_(module.weight, std=0.01)
+            else:
+                nn.init.kaiming_normal_(module.weight, nonlinearity="relu")
+
+
+def load(source: Source = "vgg16", *, head: bool = True) -> Network:
+    """A pretrained network by name, or a saved one by its path, in eval mode. `head=False` gives the trunk alone.
+
+    Weights are read from the file as they are first used.
+    """
+    model = open_model(source)
+    net = Network.from_model(model if head else model.trunk)
+    net.checks_range = True
+    return net
+
+
+def save(net: Runner, path: str | os.PathLike[str]) -> None:
+    """Write the weights, in float32, with the architecture, input convention and labels, as one safetensors file."""
+    if not isinstance(net, Runner):
+        raise VGGError(f"save takes a network from vggnet.load or vggnet.create, not {type(net).__name__}")
+    own_format.write(net.to_model(), Path(path).expanduser())

@@ -1,0 +1,67 @@
+"""From layers to PyTorch's modules and back."""
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+from vggnet.architecture import LRN, BatchNorm, Conv, Dropout, FullyConnected, Layer, MaxPool, ReLU
+from vggnet.errors import VGGError
+
+
+class HeadConv2d(nn.Conv2d):
+    """A convolution that is a plain matrix product where its kernel covers the input, which is much quicker."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.shape[2:] != self.kernel_size or self.padding != (0, 0):
+            return super().forward(input)
+        return functional.linear(input.flatten(1), self.weight.flatten(1), self.bias)[:, :, None, None]
+
+
+def to_module(layer: Layer, inputs: int) -> nn.Module:
+    match layer:
+        case Conv():
+            kind = HeadConv2d if isinstance(layer, FullyConnected) else nn.Conv2d
+            return kind(inputs, layer.channels, layer.kernel, layer.stride, layer.padding)
+        case MaxPool():
+            return nn.MaxPool2d(layer.kernel, layer.stride, layer.padding)
+        case BatchNorm():
+            return nn.BatchNorm2d(inputs, layer.epsilon)
+        case ReLU():
+            return nn.ReLU()  # not in place, or it would overwrite the convolution's activation
+        case LRN():
+            return nn.LocalResponseNorm(layer.size, layer.alpha * layer.size, layer.beta, layer.k)  # it divides by size
+        case Dropout():
+            return nn.Dropout(layer.rate)
+    raise NotImplementedError(layer)
+
+
+def to_layer(name: str, module: nn.Module, in_head: bool) -> Layer:
+    """What a module is now, since its owner may have changed or replaced it."""
+    if type(module).__module__.startswith(("torch.nn.", __name__)):  # a subclass could compute anything
+        match module:
+            case nn.Conv2d(dilation=(1, 1), groups=1, padding_mode="zeros", bias=Tensor()) if window := _window(module):
+                return (FullyConnected if in_head else Conv)(name, channels=module.out_channels, **window)
+            case nn.MaxPool2d(dilation=1, ceil_mode=False) if window := _window(module):
+                return MaxPool(name, **window)
+            case nn.BatchNorm2d(affine=True, track_running_stats=True):
+                return BatchNorm(name, epsilon=module.eps)
+            case nn.ReLU():
+                return ReLU(name)
+            case nn.LocalResponseNorm():
+                return LRN(name, size=module.size, k=module.k, alpha=module.alpha / module.size, beta=module.beta)
+            case nn.Dropout():
+                return Dropout(name, rate=module.p)
+    raise VGGError(f"{name} is now {' '.join(repr(module).split())}, which can be neither saved nor frozen")
+
+
+def _window(module: nn.Conv2d | nn.MaxPool2d) -> dict[str, int] | None:
+    """The module's geometry, if it is square."""
+    window = {}
+    for field, value in {"kernel": module.kernel_size, "stride": module.stride, "padding": module.padding}.items():
+        match value:
+            case int(side):
+                window[field] = side
+            case (int(side), other) if other == side:
+                window[field] = side
+            case _:
+                return None
+    return window

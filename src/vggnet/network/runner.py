@@ -1,0 +1,71 @@
+"""The calls that the reference module and the frozen one share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+from vggnet.architecture import Architecture
+from vggnet.errors import VGGError
+from vggnet.weights import Convention, Label, Model
+
+
+class Runner(nn.Module, ABC):
+    """Takes (N, 3, H, W) RGB in [0, 1], and applies the weights' own preprocessing."""
+
+    def __init__(self, architecture: Architecture, convention: Convention, labels: tuple[Label, ...]) -> None:
+        super().__init__()
+        self.architecture, self.convention, self.labels = architecture, convention, labels
+        self.checks_range = False
+        """Whether the next call in eval mode refuses input far outside [0, 1]. One call that passes turns it off."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        """(N, classes) scores before softmax, averaged over the score map. A trunk gives its last feature map."""
+        if not self.architecture.head:
+            last = self.architecture.names[-1]
+            return self.activations(x, [last])[last]
+        return self.score_map(x).mean(dim=(2, 3))
+
+    def score_map(self, x: Tensor) -> Tensor:
+        """(N, classes, h, w): the head applied at every position. At the training size there is one."""
+        name = self.architecture.score_layer
+        return self.activations(x, [name])[name]
+
+    def activations(self, x: Tensor, names: str | Iterable[str], *, after: str | None = None) -> dict[str, Tensor]:
+        """The named layers' outputs as (N, C, H, W). Nothing runs past the deepest.
+
+        With `after`, `x` is that layer's output in place of pictures.
+        """
+        if not (isinstance(x, Tensor) and x.is_floating_point()):
+            given = x.dtype if isinstance(x, Tensor) else type(x).__name__
+            raise VGGError(f"expected a float tensor in [0, 1], not {given}: convert it, and divide bytes by 255")
+        if self.checks_range and after is None and not (self.training or is_recording()) and x.numel():
+            _check_range(x)
+            self.checks_range = False
+        return self._activations(x, (names,) if isinstance(names, str) else tuple(names), after)
+
+    @abstractmethod
+    def to_model(self) -> Model: ...
+
+    @abstractmethod
+    def _activations(self, x: Tensor, names: tuple[str, ...], after: str | None) -> dict[str, Tensor]: ...
+
+
+def is_recording() -> bool:
+    """Whether PyTorch is recording a graph, in which case values cannot be looked at."""
+    return torch.compiler.is_compiling() or bool(torch.jit.is_tracing())  # type: ignore[attr-defined, no-untyped-call]
+
+
+def _check_range(x: Tensor) -> None:
+    low, high = (0, 1) if x.is_meta else map(float, x.detach().aminmax())
+    if low < -0.5 or high > 1.5:
+        if low >= 0 and high > 10:
+            cause = "like 0-255: divide them by 255"
+        elif low >= -1 and high <= 1:
+            cause = "like [-1, 1]: pass (x + 1) / 2"
+        else:
+            cause = "already normalised: leave that step out, since the network does it"
+        raise VGGError(
+            f"the network takes RGB in [0, 1], but the values run from {low:.3g} to {high:.3g} and look {cause}"
+        )
