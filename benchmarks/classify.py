@@ -44,6 +44,4 @@ for name, (seconds, megabytes) in zip(commands, medians, strict=True):
 for _ in range(3):
     engine = float(subprocess.check_output([sys.executable, "-c", ENGINE_SCRIPT, folder]))
     seconds, megabytes = run_process([*VGG, folder, "--json"])
-    print(
-        f"{len(files)} photos: engine {engine:.1f} s, command {seconds:.1f} s ({seconds / engine - 1:+.0%}), {megabytes:.0f} MB"
-    )
+    print(f"folder: engine {engine:.1f} s, command {seconds:.1f} s ({seconds / engine - 1:+.0%}), {megabytes:.0f} MB")

@@ -30,7 +30,7 @@ class Frozen(Runner):
         return self._engine.to_model()
 
     def _activations(self, x: Tensor, names: tuple[str, ...], after: str | None) -> dict[str, Tensor]:
-        run = torch.compiler.disable(self._run) if torch.compiler.is_compiling() else self._run
+        run = torch.compiler.disable(self._run) if torch.compiler.is_compiling() else self._run  # type: ignore[no-untyped-call]
         outputs: dict[str, Tensor] = run(x, names, after)
         return outputs
 

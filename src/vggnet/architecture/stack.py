@@ -87,7 +87,7 @@ class Architecture:
         return self.names.index(name)
 
     def route(self, shape: Sequence[int], names: Iterable[str], after: str | None = None) -> tuple[Layer, ...]:
-        """The layers to run for `names`, on a batch of pictures or of outputs of layer `after`, once both are checked."""
+        """The layers to run for `names`, on a batch of this shape: pictures, or outputs of layer `after`."""
         start = 0 if after is None else self.index(after) + 1
         depths = [self.index(name) for name in names]
         if not depths:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from importlib.resources import files
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 import numpy as np
@@ -23,7 +24,7 @@ def pretrained(name: str) -> Model:
     architecture, path = build(name), _fetch(f"timm/{name}.tv_in1k")
     try:
         theirs, _ = map_tensors(path)
-        tensors = {
+        tensors: dict[str, Any] = {
             key: theirs[their_key].reshape(shape) if shape else np.zeros((), np.int64)  # batch norm's counter restarts
             for key, their_key, shape in _keys(architecture)
         }

@@ -25,7 +25,10 @@ STEP_FIELDS = 40
 KEPT_FLOATS = 64 << 20
 """Workspaces up to this size are kept between calls, since fresh memory costs a page fault wherever it is touched."""
 
-_give_way = ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+if sys.platform == "win32":
+    _give_way = ctypes.windll.kernel32.SwitchToThread
+else:
+    _give_way = ctypes.CDLL(None).sched_yield
 _GIVE_WAY = ctypes.cast(_give_way, ctypes.c_void_p).value
 _idle_workspaces: list[Floats] = []
 

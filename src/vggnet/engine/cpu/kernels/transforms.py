@@ -76,24 +76,24 @@ def transform_tile(
     The next tile starts `ahead` floats on, and is fetched meanwhile.
     """
     halfway, zeros = stack(WIDEST * WIDEST * DEPTH), stack(DEPTH)
-    for channel in range(0, DEPTH, LANES):
-        zeros[channel] = Vector.of(0)
+    for lane in range(0, DEPTH, LANES):
+        zeros[lane] = Vector.of(0)
     for n in cases(span, POINTS):
         matrix, _, _, pairs = matrices(n, 3)
-        with loop(top, bottom) as y:
-            row = source + y * row_stride
-            pixels = [choose((left <= x) & (right > x), row + pixel_stride * x, zeros) for x in range(n)]
+        with loop(top, bottom) as row:
+            start = source + row * row_stride
+            pixels = [choose((left <= x) & (right > x), start + pixel_stride * x, zeros) for x in range(n)]
             with loop(0, depth, LANES) as channel:
                 for pixel in pixels:
                     (pixel + channel).prefetch(row_stride)
                     (pixel + channel).prefetch(ahead, level=2)
                 for x, value in enumerate(_spread(matrix, pairs, [pixel[channel] for pixel in pixels])):
-                    (halfway + y * (n * DEPTH) + channel)[x * DEPTH] = value
-        with loop(0, n) as x:
-            pixels = [choose((top <= y) & (bottom > y), halfway + (x + y * n) * DEPTH, zeros) for y in range(n)]
+                    (halfway + row * (n * DEPTH) + channel)[x * DEPTH] = value
+        with loop(0, n) as column:
+            pixels = [choose((top <= y) & (bottom > y), halfway + (column + y * n) * DEPTH, zeros) for y in range(n)]
             with loop(0, depth, LANES) as channel:
                 for y, value in enumerate(_spread(matrix, pairs, [pixel[channel] for pixel in pixels])):
-                    (target + (x + y * n) * plane)[channel] = value
+                    (target + (column + y * n) * plane)[channel] = value
 
 
 @routine
@@ -134,19 +134,19 @@ def restore_tile(
     for size, side in _variants(kernel, tile):
         n = side + size - 1
         _, _, matrix, pairs = matrices(n, size)
-        with loop(0, n) as x:
-            products = [sums + (x + y * n) * plane for y in range(n)]
+        with loop(0, n) as column:
+            products = [sums + (column + y * n) * plane for y in range(n)]
             for lane in range(0, PANEL, LANES):
                 for y, value in enumerate(_collect(matrix, pairs, [product[lane] for product in products])):
-                    (halfway + x * PANEL)[y * n * PANEL + lane] = value
-        with loop(0, height) as y:
-            pixels = [choose(width > x, target + y * row_stride + pixel_stride * x, discard) for x in range(side)]
+                    (halfway + column * PANEL)[y * n * PANEL + lane] = value
+        with loop(0, height) as row:
+            pixels = [choose(width > x, target + row * row_stride + pixel_stride * x, discard) for x in range(side)]
             for pixel in pixels:
                 for line in range(0, PANEL, LINE):
                     (pixel + line).prefetch(pixel_stride * side, level=2)
             for lane in range(0, PANEL, LANES):
-                row = [(halfway + y * (n * PANEL))[x * PANEL + lane] for x in range(n)]
-                for pixel, value in zip(pixels, _collect(matrix, pairs, row), strict=True):
+                values = [(halfway + row * (n * PANEL))[x * PANEL + lane] for x in range(n)]
+                for pixel, value in zip(pixels, _collect(matrix, pairs, values), strict=True):
                     pixel[lane] = finish(value, lane)
 
 
