@@ -72,7 +72,9 @@ class Classifier:
     def _crop(self, picture: Picture) -> Floats | PictureError:
         size = self._engine.architecture.size
         try:
-            return images.centre_crop(np.asarray(images.read(picture, size * 8 // 7)), size).astype(np.float32) / 255
+            return np.divide(
+                images.centre_crop(np.asarray(images.read(picture, size * 8 // 7)), size), 255, dtype=np.float32
+            )
         except PictureError as error:
             return error
 

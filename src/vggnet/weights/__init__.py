@@ -5,9 +5,8 @@ from pathlib import Path
 
 from vggnet.architecture import canonical_name
 from vggnet.errors import VGGError
-from vggnet.weights import own_format
+from vggnet.weights import own_format, pretrained
 from vggnet.weights.model import Convention, Floats, Label, Model
-from vggnet.weights.pretrained import NAMES, pretrained
 
 __all__ = ["Convention", "Floats", "Label", "Model", "Source", "open_model", "own_format"]
 
@@ -17,8 +16,8 @@ Source = str | os.PathLike[str]
 def open_model(source: Source) -> Model:
     """Pretrained weights by name, or a saved model. No tensor is read until it is used."""
     if isinstance(source, str) and (name := canonical_name(source)):
-        return pretrained(name)
+        return pretrained.read(name)
     path = Path(source).expanduser()
     if not path.exists():
-        raise VGGError(f"{source} is neither a file nor a pretrained model: choose from {', '.join(NAMES)}")
+        raise VGGError(f"{source} is neither a file nor a pretrained model: choose from {', '.join(pretrained.NAMES)}")
     return own_format.read(path)

@@ -18,7 +18,7 @@ FILE = "model.safetensors"
 TIMM_HEAD = {"fc6": "pre_logits.fc1", "fc7": "pre_logits.fc2", "fc8": "head.fc"}
 
 
-def pretrained(name: str) -> Model:
+def read(name: str) -> Model:
     if name not in NAMES:
         raise VGGError(f"no weights are published for {name}: choose from {', '.join(NAMES)}, or give a model file")
     architecture, path = build(name), _fetch(f"timm/{name}.tv_in1k")

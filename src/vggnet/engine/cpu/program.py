@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 
 from vggnet.engine.cpu.compiler import Kernel, compiled
 from vggnet.engine.cpu.jobs import Job
-from vggnet.engine.cpu.kernels.memory import pieces
 from vggnet.engine.cpu.kernels.worker import work
 from vggnet.engine.cpu.packing import address, aligned
 from vggnet.engine.cpu.target import LINE
+from vggnet.engine.cpu.workspace import borrowed
 from vggnet.threads import get_help
 from vggnet.weights import Floats
 
@@ -22,15 +22,12 @@ BUFFER_SHIFT = 48
 """A program names buffers before they exist: an address holds its buffer's number above this bit, 0 if it is real."""
 STEP_FIELDS = 40
 """Room for a kernel's address, its number of tasks and the longest job."""
-KEPT_FLOATS = 64 << 20
-"""Workspaces up to this size are kept between calls, since fresh memory costs a page fault wherever it is touched."""
 
 if sys.platform == "win32":
     _give_way = ctypes.windll.kernel32.SwitchToThread
 else:
     _give_way = ctypes.CDLL(None).sched_yield
 _GIVE_WAY = ctypes.cast(_give_way, ctypes.c_void_p).value
-_idle_workspaces: list[Floats] = []
 
 
 class Program:
@@ -80,25 +77,20 @@ class Program:
         return np.array(self._steps, np.int64)
 
     def run(self, arguments: Sequence[Floats]) -> None:
-        sizes = [pieces(size, LINE) * LINE for size in (*self._temporaries.values(), *[self._scratch] * self.threads)]
-        workspace = _take_workspace(sum(sizes))
-        starts = (address(workspace) + np.cumsum([0, *sizes[:-1]])).tolist()
-        bases = np.zeros(self._next_buffer(), np.int64)
-        bases[self._arguments] = [address(argument) for argument in arguments]
-        bases[list(self._temporaries)] = starts[: len(self._temporaries)]
-        steps = bases[self._table >> BUFFER_SHIFT] + (self._table & ((1 << BUFFER_SHIFT) - 1))
-        counters = aligned(len(steps), 2, LINE)
-        counters[:] = 0
+        with borrowed([*[self._scratch] * self.threads, *self._temporaries.values()]) as buffers:
+            bases = np.zeros(self._next_buffer(), np.int64)
+            bases[[*self._arguments, *self._temporaries]] = list(map(address, [*arguments, *buffers[self.threads :]]))
+            steps = bases[self._table >> BUFFER_SHIFT] + (self._table & ((1 << BUFFER_SHIFT) - 1))
+            counters = aligned(len(steps), 2, LINE)
+            counters[:] = 0
 
-        def take_part(scratch: int, *kept_alive: Any) -> None:
-            compiled()[work].ctypes(address(steps), len(steps), 2 * STEP_FIELDS, address(counters), scratch, _GIVE_WAY)
+            def take_part(scratch: Floats, *kept_alive: object) -> None:
+                enter = compiled()[work].ctypes
+                enter(address(steps), len(steps), 2 * STEP_FIELDS, address(counters), address(scratch), _GIVE_WAY)
 
-        own, *others = starts[len(self._temporaries) :]
-        for scratch in others:  # they hold the memory, in case Ctrl-C takes this thread away before the end
-            get_help(partial(take_part, scratch, self, workspace, arguments))
-        take_part(own)
-        if len(workspace) <= KEPT_FLOATS:
-            _idle_workspaces.append(workspace)
+            for scratch in buffers[1 : self.threads]:  # each holds the memory, in case Ctrl-C ends this call early
+                get_help(partial(take_part, scratch, self, arguments))
+            take_part(buffers[0])
 
     def _next_buffer(self) -> int:
         return 1 + len(self._arguments) + len(self._temporaries)
@@ -107,11 +99,3 @@ class Program:
 def _flatten(record: tuple[Any, ...]) -> Iterator[int]:
     for field in record:
         yield from _flatten(field) if isinstance(field, tuple) else (field,)
-
-
-def _take_workspace(floats: int) -> Floats:
-    try:
-        workspace = _idle_workspaces.pop()
-    except IndexError:
-        return aligned(floats)
-    return workspace if len(workspace) >= floats else aligned(floats)

@@ -1,0 +1,51 @@
+import copy
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import vggnet
+
+ROOT = Path(__file__).parent.parent
+CAT = ROOT / "examples" / "cat.jpg"
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+def relative_error(actual, expected):
+    actual, expected = (torch.as_tensor(np.array(x) if isinstance(x, list) else x).double() for x in (actual, expected))
+    assert actual.shape == expected.shape
+    return float((actual - expected).detach().norm() / expected.detach().norm().clamp(min=1e-30))
+
+
+def roughen(module):
+    """Give biases and batch norm values that matter, in place of a fresh network's zeros and ones."""
+    for key, tensor in module.state_dict().items():
+        if tensor.ndim == 1 and key.endswith("running_var"):
+            tensor.uniform_(0.5, 2)
+        elif tensor.ndim == 1 and key.endswith("weight"):
+            tensor.uniform_(0.5, 1.5)[::3] *= -1  # a negative gain swaps a pool's winner
+        elif tensor.ndim == 1:
+            tensor.normal_(std=0.1)
+    return module.eval().requires_grad_(False)
+
+
+def random_net(architecture="vgg11", seed=0, **variation):
+    torch.manual_seed(seed)
+    return roughen(vggnet.create(architecture, **variation))
+
+
+def in_float64(net):
+    return copy.deepcopy(net).double()
+
+
+def python(*arguments, **environment):
+    command = [sys.executable, *map(str, arguments)]
+    environment = os.environ | {name: str(value) for name, value in environment.items()}
+    return subprocess.run(command, capture_output=True, text=True, env=environment, cwd=ROOT, timeout=300)
+
+
+def vgg(*arguments, **environment):
+    return python("-m", "vggnet", *arguments, **environment)

@@ -1,0 +1,111 @@
+import itertools
+import json
+import os
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from support import CAT, random_net, relative_error, vgg
+from torchvision.transforms import functional
+
+import vggnet
+
+
+@pytest.fixture(scope="module")
+def classifier(small_model):
+    return vggnet.Classifier(small_model)
+
+
+def test_probabilities_are_the_modules_on_torchvisions_crop(classifier, small_model):
+    x = functional.to_tensor(functional.center_crop(functional.resize(Image.open(CAT), 256), 224))
+    expected = vggnet.load(small_model)(x[None])[0].softmax(0).sort(descending=True)
+    predictions = classifier(CAT, top=100)
+    assert [p.index for p in predictions] == expected.indices.tolist()
+    assert [p.label for p in predictions] == [classifier.labels[i] for i in expected.indices]
+    assert relative_error([p.probability for p in predictions], expected.values) < 1e-5
+
+
+def test_paths_images_and_arrays_alone_or_together(classifier):
+    pixels = np.asarray(Image.open(CAT))
+    pictures = [CAT, str(CAT), Image.open(CAT), pixels, pixels / 255]
+    expected = classifier(CAT)
+    assert len(expected) == 5
+    assert [classifier(picture) for picture in pictures] == [expected] * 5
+    assert classifier(pictures * 8) == [expected] * 40
+    assert classifier(np.stack([pixels] * 2)) == [expected] * 2
+    assert classifier([]) == []
+
+
+def test_a_bad_picture_is_named_and_shifts_no_other(classifier):
+    with pytest.raises(vggnet.PictureError, match=r"missing\.jpg: no such file"):
+        classifier([CAT, "missing.jpg"])
+    with pytest.raises(vggnet.PictureError, match=r"picture 0: .*Tensor"):
+        classifier(torch.rand(3, 224, 224))
+    noise = np.random.default_rng(0).random((50, 50, 3))
+    results = [result for _, result in classifier.each([CAT, "missing.jpg", noise])]
+    assert results[::2] == [classifier(CAT), classifier(noise)]
+    assert isinstance(results[1], vggnet.PictureError)
+
+
+def test_an_endless_stream_is_read_as_it_goes(classifier):
+    assert next(classifier.each(itertools.repeat(CAT))) == (CAT, classifier(CAT))
+
+
+def test_diverged_weights_give_no_answer(tmp_path):
+    net = random_net(width=0.1)
+    net.conv2_1.bias[0] = torch.nan
+    vggnet.save(net, tmp_path / "model")
+    with pytest.raises(vggnet.VGGError, match="not finite"):
+        vggnet.Classifier(tmp_path / "model")(CAT)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "inner").mkdir()
+    for name in ("[red]é.JPG", "inner/\x1b[2J.jpeg", os.fsdecode(b"\xff.jpg")):
+        shutil.copy(CAT, tmp_path / name)
+    (tmp_path / "notes.txt").write_text("not a picture")
+    return tmp_path
+
+
+def test_the_table_keeps_names_as_text(folder, small_model, classifier):
+    run = vgg("classify", folder, "--model", small_model, "--top", 1)
+    best = classifier(CAT)[0]
+    assert (run.returncode, run.stderr) == (0, "")
+    assert run.stdout.count(f"{best.probability:.1%}  {best.label}\n") == 3
+    assert "[red]é.JPG\n" in run.stdout
+    assert "\x1b" not in run.stdout
+
+
+def test_json_reports_an_unreadable_file_and_goes_on(folder, small_model, classifier):
+    (folder / "broken.png").write_bytes(b"oops")
+    run = vgg("classify", folder, "--model", small_model, "--json")
+    entries = json.loads(run.stdout)
+    assert run.returncode == 1
+    assert "broken.png: not a picture" in run.stderr
+    assert [entry["path"] for entry in entries if "error" in entry] == [str(folder / "broken.png")]
+    expected = [prediction._asdict() for prediction in classifier(CAT)]
+    assert [entry["predictions"] for entry in entries if "error" not in entry] == [expected] * 3
+
+
+def test_a_long_run_shows_progress_on_stderr(small_model):
+    run = vgg("classify", *[CAT] * 40, "--model", small_model, "--json")
+    assert len(json.loads(run.stdout)) == 40
+    assert "/40" in run.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ([], "Missing argument"),
+        ([CAT, "--top", 0], "--top"),
+        ([CAT, "--model", "vgg17"], "vgg19_bn"),
+        (["src"], "no pictures"),
+    ],
+)
+def test_a_wrong_call_gets_one_line(arguments, cause):
+    run = vgg("classify", *arguments)
+    assert (run.returncode, run.stdout, run.stderr.count("\n")) == (2, "", 1)
+    assert cause in run.stderr

@@ -1,0 +1,165 @@
+"""The engine against the reference module in float64."""
+
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import in_float64, random_net, relative_error
+
+import vggnet
+from vggnet.architecture import LRN, Architecture, BatchNorm, Conv, Dropout, FullyConnected, MaxPool, ReLU
+from vggnet.architecture.catalog import COLUMNS
+from vggnet.architecture.stack import smallest_input
+from vggnet.engine import Engine, runner
+from vggnet.engine.cpu import program, toom_cook
+
+BAND = 4096
+MARK = np.float32("nan").view(np.int32) + 12345
+
+
+@contextmanager
+def guarded():
+    """Give every buffer NaN as its content, which shows if it is used, and bands that no kernel may write to."""
+    rooms = []
+
+    def allocate(*shape):
+        rooms.append(np.full(np.prod(shape) + 2 * BAND, MARK, np.int32))
+        return rooms[-1][BAND:-BAND].view(np.float32).reshape(shape)
+
+    @contextmanager
+    def borrowed(sizes):
+        yield [allocate(size) for size in sizes]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(program, "borrowed", borrowed)
+        patch.setattr(runner, "aligned", allocate)
+        yield
+    assert all((room[:BAND] == MARK).all() and (room[-BAND:] == MARK).all() for room in rooms)
+
+
+def assert_agrees(net, x, names, after=None, threads=None):
+    with guarded():
+        found = Engine(net.to_model()).activations(x.numpy(), names, after=after, threads=threads)
+    for name, expected in in_float64(net).activations(x.double(), names, after=after).items():
+        assert relative_error(found[name], expected) < 2e-5, name
+
+
+@pytest.mark.parametrize(("kernel", "tile"), [(k, tile) for k, tiles in toom_cook.TILES.items() for tile in tiles])
+def test_the_matrices_convolve(kernel, tile):
+    inputs, weights, outputs, _ = toom_cook.matrices(tile + kernel - 1, kernel)
+    x, w = (np.random.default_rng(0).normal(size=size) for size in (tile + kernel - 1, kernel))
+    np.testing.assert_allclose(outputs @ ((weights @ w) * (inputs @ x)), np.correlate(x, w), atol=1e-12)
+
+
+@settings(max_examples=120)
+@given(
+    channels=st.tuples(st.integers(1, 150), st.integers(1, 90)),
+    size=st.tuples(st.integers(2, 75), st.integers(2, 75)),
+    images=st.integers(1, 4),
+    kernel=st.sampled_from([3, 3, 3, 5, 1]),
+    pool=st.booleans(),
+    threads=st.integers(1, 7),
+)
+def test_a_convolution_of_any_shape(channels, size, images, kernel, pool, threads):
+    conv = Conv("conv", channels=channels[1], kernel=kernel, padding=kernel // 2)
+    layers = (Conv("first", channels=channels[0]), conv, BatchNorm("norm"), MaxPool("pool"))
+    net = random_net(Architecture("one", layers))
+    assert_agrees(net, torch.randn(images, channels[0], *size), ["pool" if pool else "conv"], "first", threads)
+
+
+@st.composite
+def any_layer(draw, name):
+    window = {"kernel": draw(st.integers(1, 7)), "stride": draw(st.sampled_from([1, 1, 2, 3]))}
+    channels = draw(st.integers(4, 70))
+    return draw(
+        st.sampled_from(
+            [
+                Conv(name, channels=channels),
+                Conv(name, channels=channels, padding=draw(st.integers(0, 4)), **window),
+                FullyConnected(name, channels=channels, kernel=window["kernel"]),
+                MaxPool(name),
+                MaxPool(name, padding=draw(st.integers(0, window["kernel"] // 2)), **window),
+                LRN(name, size=window["kernel"], alpha=0.1, beta=draw(st.sampled_from([0.75, 0.6]))),
+                BatchNorm(name),
+                ReLU(name),
+                Dropout(name),
+            ]
+        )
+    )
+
+
+@settings(max_examples=200)
+@given(st.data())
+def test_layers_in_any_order_with_any_of_them_named(data):
+    layers = tuple(data.draw(any_layer(f"layer{i}")) for i in range(data.draw(st.integers(1, 5))))
+    side = smallest_input(layers)
+    net = random_net(Architecture("any", layers, side))
+    names = data.draw(st.lists(st.sampled_from(net.architecture.names), min_size=1, unique=True))
+    height, width = (side + data.draw(st.integers(0, 70)) for _ in range(2))
+    assert_agrees(net, torch.rand(2, 3, height, width), names, threads=data.draw(st.integers(1, 3)))
+
+
+@pytest.mark.parametrize("batch_norm", [False, True])
+@pytest.mark.parametrize("name", COLUMNS)
+def test_every_architecture(name, batch_norm):
+    net = random_net(name, width=0.15, batch_norm=batch_norm, classes=11)
+    x = torch.rand(2, 3, 229, 262)
+    assert_agrees(net, x, ["fc8"])
+    assert_agrees(net, x, net.architecture.names)
+
+
+def test_from_every_layer_to_every_later_one():
+    net = random_net("vgg11_lrn_bn", width=0.1, size=32, classes=5)
+    names, engine = net.architecture.names, Engine(net.to_model())
+    exact = in_float64(net).activations(torch.rand(2, 3, 37, 70).double(), names)
+    for index, start in enumerate(names):
+        for end in names[index + 1 :]:
+            found = engine.activations(exact[start].float().numpy(), [end], after=start)[end]
+            assert relative_error(found, exact[end]) < 2e-5, (start, end)
+
+
+def test_wide_layers_on_a_large_map():
+    """Too many weights to share and too many tiles for one pass."""
+    net = random_net(Architecture("wide", (Conv("a", channels=260), Conv("b", channels=250), MaxPool("pool"))))
+    assert_agrees(net, torch.rand(1, 3, 131, 97), ["pool"], threads=3)
+
+
+def test_batch_size_and_threads_never_change_a_result():
+    engine = Engine(random_net(width=0.25, size=64).to_model())
+    x = torch.rand(300, 3, 64, 64).numpy()
+    whole = engine.scores(x, threads=2)
+    for start, stop, threads in [(0, 1, 1), (1, 8, 5), (250, 300, 40)]:
+        np.testing.assert_array_equal(engine.scores(x[start:stop], threads=threads), whole[start:stop])
+
+
+@pytest.mark.parametrize(
+    "arrange",
+    [
+        lambda x: x[:, ::-1, :, ::-1],
+        lambda x: x[::2, :, 1::2],
+        lambda x: np.ascontiguousarray(x.transpose(0, 2, 3, 1)).transpose(0, 3, 1, 2),
+        lambda x: np.broadcast_to(x[:1, :1], x.shape),
+        lambda x: np.frombuffer(b"?" + x.tobytes(), np.float32, offset=1).reshape(x.shape),
+        lambda x: x[:0],
+    ],
+)
+def test_any_strides(arrange):
+    net = random_net(width=0.1, size=32)
+    x = arrange(torch.rand(3, 3, 70, 41).numpy())
+    assert relative_error(Engine(net.to_model()).scores(x), net(torch.from_numpy(x.copy()))) < 2e-5
+
+
+@pytest.mark.parametrize("name", ["vgg11_lrn", "vgg16_c_bn"])
+@pytest.mark.parametrize("place", [(0, 0), (6, 7), (13, 13), (63, 31)])
+def test_a_nan_comes_out_and_stays_in_its_own_image(name, place):
+    net, x = random_net(name, width=0.1, size=32), torch.rand(3, 3, 64, 32)
+    x[1, 0, *place] = torch.nan
+    names = ["pool1", "relu2_1", "fc8"]
+    found, expected = vggnet.freeze(net).activations(x, names), net.activations(x, names)
+    for layer in names:
+        assert found[layer][expected[layer].isnan()].isnan().all()
+        assert found[layer][::2].isfinite().all()
+    assert found["fc8"][1].isnan().all()

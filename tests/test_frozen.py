@@ -1,0 +1,134 @@
+import copy
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from support import in_float64, python, random_net, relative_error
+from torch import nn
+
+import vggnet
+
+
+@pytest.fixture
+def net():
+    return random_net("vgg11_bn", width=0.15, size=32, classes=9)
+
+
+@pytest.fixture
+def x():
+    return torch.rand(2, 3, 45, 70)
+
+
+def test_the_same_calls(net, x):
+    fast = vggnet.freeze(net)
+    assert not list(fast.parameters())
+    assert relative_error(fast(x), net(x)) < 2e-5
+    assert relative_error(fast.score_map(x), net.score_map(x)) < 2e-5
+    assert relative_error(fast.activations(x, "conv3_1")["conv3_1"], net.activations(x, "conv3_1")["conv3_1"]) < 2e-5
+
+
+def test_it_is_a_snapshot_and_results_are_the_callers(net, x):
+    fast = vggnet.freeze(net)
+    maps = fast.activations(x, ["relu1_1", "fc8"])
+    before = copy.deepcopy(maps)
+    for tensor in net.state_dict().values():
+        tensor.zero_()
+    fast.activations(1 - x, ["relu1_1", "fc8"])
+    assert all(torch.equal(maps[name], before[name]) for name in maps)
+    assert torch.equal(fast.activations(x, ["relu1_1", "fc8"])["fc8"], before["fc8"])
+    assert relative_error(fast.score_map(x.double()), before["fc8"]) < 2e-5
+
+
+def test_gradients_reach_the_input_even_after_inference_mode(net, x):
+    fast = vggnet.freeze(net)
+    with torch.inference_mode():
+        assert relative_error(fast(x.double()), in_float64(net)(x.double())) < 1e-12
+    for dtype in (torch.float32, torch.float64):
+        ours, exact = x.to(dtype, copy=True).requires_grad_(), x.double().requires_grad_()
+        fast(ours).square().sum().backward()
+        in_float64(net)(exact).square().sum().backward()
+        assert relative_error(ours.grad, exact.grad) < 2e-2
+
+
+def test_half_precision_runs_in_float32(net, x):
+    assert relative_error(vggnet.freeze(net)(x.bfloat16()), net(x.bfloat16().float())) < 2e-5
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda fast: pickle.loads(pickle.dumps(fast)), vggnet.freeze])
+def test_copies_work(net, x, duplicate):
+    fast = vggnet.freeze(net)
+    assert torch.equal(duplicate(fast)(x), fast(x))
+
+
+def test_compiling_does_not_bake_in_a_result(net, x):
+    compiled = torch.compile(vggnet.freeze(net), backend="eager")
+    compiled(x)
+    assert relative_error(compiled(1 - x), net(1 - x)) < 2e-5
+
+
+def test_train_mode_is_refused_where_it_matters(net, x):
+    with pytest.raises(vggnet.VGGError, match=r"bn1_1 is in train mode.*eval"):
+        vggnet.freeze(net.train())
+    with pytest.raises(vggnet.VGGError, match="drop6"):
+        vggnet.freeze(random_net(width=0.1).train())
+    trunk = random_net(width=0.1, head=False).train()
+    assert relative_error(vggnet.freeze(trunk)(x), trunk(x)) < 2e-5
+
+
+def test_hooks_are_refused(net):
+    net.relu2_1.register_forward_hook(print)
+    with pytest.raises(vggnet.VGGError, match="relu2_1 has a hook"):
+        vggnet.freeze(net)
+
+
+def test_a_replaced_layer_is_followed_or_refused(net, x):
+    net.fc8, net.pool1 = nn.Conv2d(net.fc8.in_channels, 4, 1), nn.MaxPool2d(3, 2, 1)
+    assert relative_error(vggnet.freeze(net)(x), net(x)) < 2e-5
+    for stranger in (nn.GELU(), nn.Conv2d(19, 19, 3, padding=2, dilation=2), nn.MaxPool2d((1, 2))):
+        net.relu2_1 = stranger
+        with pytest.raises(vggnet.VGGError, match="relu2_1"):
+            vggnet.freeze(net)
+
+
+def test_many_threads_call_at_once(net):
+    fast = vggnet.freeze(net)
+    inputs = [torch.rand(1 + i % 3, 3, 32 + 5 * (i % 9), 64) for i in range(90)]
+    with ThreadPoolExecutor(6) as pool:
+        assert all(map(torch.equal, pool.map(fast, inputs), [fast(x) for x in inputs]))
+
+
+class Scores(torch.utils.data.Dataset):
+    def __init__(self, fast, inputs):
+        self.fast, self.inputs = fast, inputs
+
+    def __len__(self):
+        return len(self.inputs)
+
+    def __getitem__(self, index):
+        torch.set_num_threads(2)
+        return self.inputs[index], self.fast(self.inputs[index][None])[0]
+
+
+@pytest.mark.parametrize("start", ["fork", "spawn"])
+def test_inside_and_beside_data_loader_workers(net, start):
+    fast, inputs = vggnet.freeze(net), torch.rand(12, 3, 32, 32)
+    expected = fast(inputs)
+    loader = torch.utils.data.DataLoader(
+        Scores(fast, inputs), 4, num_workers=2, multiprocessing_context=start, timeout=120
+    )
+    for (batch, inside), wanted in zip(loader, expected.split(4), strict=True):
+        assert torch.equal(inside, wanted)
+        assert torch.equal(fast(batch), wanted)
+
+
+def test_a_thread_that_outlives_the_main_one(small_model):
+    script = f"""
+import threading, numpy, vggnet
+classifier = vggnet.Classifier({str(small_model)!r})
+def late():
+    threading.main_thread().join()
+    print(len(classifier(numpy.zeros((3, 9, 9, 3), "uint8"))))
+threading.Thread(target=late).start()
+"""
+    assert python("-c", script).stdout == "3\n"
