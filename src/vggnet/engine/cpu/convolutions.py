@@ -39,7 +39,9 @@ def add_winograd(
             source, target, finish, weights, conv.kernel, conv.padding, pool, tile, cell, across, down, cells
         )
 
-    job = min(map(tiled, TILES[conv.kernel]), key=_cost)
+    # On a picture's three channels the time goes into writing the outputs, so a large tile would add only error.
+    sides = [tile for tile in TILES[conv.kernel] if tile <= 4 or source.channels > 3]
+    job = min(map(tiled, sides), key=_cost)
     products, tiles, panels = (job.tile + job.kernel - 1) ** 2, job.cells * job.cell**2, pieces(conv.channels, PANEL)
     if tiles > conv.channels and products * source.channels * conv.channels <= MOST_SHARED_WEIGHTS:
         block = max(FEWEST_BLOCK_TILES, BLOCK_FLOATS // (products * max(DEPTH, source.channels)) // ROWS * ROWS)

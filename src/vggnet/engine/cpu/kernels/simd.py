@@ -155,6 +155,11 @@ def table(values: Iterable[float]) -> Pointer:
     return Pointer(builder().bitcast(stored, F32.as_pointer()))
 
 
+def keep_order() -> None:
+    """Stop LLVM from moving loads up past this point, where it would run out of registers to hold them."""
+    builder().asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
+
+
 @contextmanager
 def loop(start: Int | int, stop: Int | int, step: int = 1) -> Iterator[Int]:
     with cgutils.for_range_slice(builder(), Int.of(start).ir, Int.of(stop).ir, I64(step)) as (index, _):

@@ -15,7 +15,7 @@ from vggnet.engine.cpu.kernels.transforms import (
     transform_tile,
     transform_weight_row,
 )
-from vggnet.engine.cpu.target import DEPTH, LANES, LINE, PANEL, ROWS
+from vggnet.engine.cpu.target import DEPTH, LINE, PANEL, ROWS
 
 FETCHED = DEPTH * LINE // UNROLL
 """Floats that one call of `multiply` fetches ahead."""
@@ -27,11 +27,6 @@ def _span(job: Winograd) -> int:
 
 
 @helper
-def _tile_stride(job: Winograd) -> int:
-    return min(DEPTH, pieces(job.source.channels, LANES) * LANES)
-
-
-@helper
 def _plane(floats: int) -> int:
     """Room for one product's rows: an odd number of lines, so that the planes spread over the cache's sets."""
     return (pieces(floats, LINE) | 1) * LINE
@@ -39,7 +34,7 @@ def _plane(floats: int) -> int:
 
 def inputs_size(job: Winograd, cells: int) -> int:
     """Room for transformed inputs: [channel block][product][tile][channel]."""
-    return pieces(job.source.channels, DEPTH) * _span(job) ** 2 * _plane(cells * job.cell**2 * _tile_stride(job))
+    return pieces(job.source.channels, DEPTH) * _span(job) ** 2 * _plane(cells * job.cell**2 * DEPTH)
 
 
 @helper
@@ -58,9 +53,9 @@ def scratch_size(job: Winograd) -> int:
 def share_inputs(address: int, task: int, scratch: int) -> None:
     """A task is one cell."""
     job = read(Winograd, address)
-    tiles, stride = job.cell**2, _tile_stride(job)
-    target = job.shared_inputs + task * tiles * stride
-    _transform_inputs(job, task * tiles, tiles, target, _plane(job.cells * tiles * stride))
+    tiles = job.cell**2
+    target = job.shared_inputs + task * tiles * DEPTH
+    _transform_inputs(job, task * tiles, tiles, target, _plane(job.cells * tiles * DEPTH))
 
 
 def share_weights(address: int, task: int, scratch: int) -> None:
@@ -79,12 +74,12 @@ def convolve(address: int, task: int, scratch: int) -> None:
     job = read(Winograd, address)
     first_cell, cells = share(job.cells, job.blocks, task // job.bands)
     first_panel, panels = share(pieces(job.target.channels, PANEL), job.bands, task % job.bands)
-    first, tiles, stride = first_cell * job.cell**2, cells * job.cell**2, _tile_stride(job)
+    first, tiles = first_cell * job.cell**2, cells * job.cell**2
     sums = scratch + _span(job) * WEIGHT_PLANE
     if job.shared_inputs:
-        inputs, plane = job.shared_inputs + first * stride, _plane(job.cells * job.cell**2 * stride)
+        inputs, plane = job.shared_inputs + first * DEPTH, _plane(job.cells * job.cell**2 * DEPTH)
     else:
-        inputs, plane = sums + _span(job) ** 2 * _plane(tiles * PANEL), _plane(tiles * stride)
+        inputs, plane = sums + _span(job) ** 2 * _plane(tiles * PANEL), _plane(tiles * DEPTH)
         _transform_inputs(job, first, tiles, inputs, plane)
     for panel in range(first_panel, first_panel + panels):
         _multiply(job, panel, tiles, inputs, plane, sums, scratch)
@@ -122,7 +117,7 @@ def _transform_inputs(job: Winograd, first: int, tiles: int, target: int, plane:
                 max(0, -x),
                 min(span, source.width - x),
                 min(DEPTH, source.channels - channel),
-                target + channel // DEPTH * span**2 * plane + tile * _tile_stride(job),
+                target + channel // DEPTH * span**2 * plane + tile * DEPTH,
                 plane,
                 job.cell * job.tile * source.pixel_stride,
             )
@@ -131,7 +126,7 @@ def _transform_inputs(job: Winograd, first: int, tiles: int, target: int, plane:
 @helper
 def _multiply(job: Winograd, panel: int, tiles: int, inputs: int, plane: int, sums: int, spare: int) -> None:
     """All of one panel's products. Weights that are not shared are transformed into `spare`, a row at a time."""
-    span, stride, sums_plane = _span(job), _tile_stride(job), _plane(tiles * PANEL)
+    span, sums_plane = _span(job), _plane(tiles * PANEL)
     groups = pieces(tiles, ROWS)
     rows, taller = divmod(tiles, groups)
     weights = job.shared_weights + panel * panel_size(job)
@@ -148,7 +143,7 @@ def _multiply(job: Winograd, panel: int, tiles: int, inputs: int, plane: int, su
                 tile = 0
                 for group in range(groups):
                     height, out = rows + (group < taller), sums + product * sums_plane + tile * PANEL
-                    multiply(height, inputs + tile * stride, stride, weights, depth, out, channel, ahead)
+                    multiply(height, inputs + tile * DEPTH, weights, depth, out, channel, ahead)
                     tile, ahead = tile + height, min(ahead + FETCHED, furthest)
                 inputs, weights = inputs + plane, weights + WEIGHT_PLANE
 
