@@ -5,6 +5,7 @@ from support import random_net
 
 import vggnet
 from vggnet.engine.cpu.compiler import compiled
+from vggnet.evaluation import journal
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -14,6 +15,14 @@ settings.load_profile("seeded")
 def warm_kernels():
     """So that no test sees the first run's message on stderr."""
     compiled()
+
+
+@pytest.fixture(autouse=True)
+def journals(tmp_path_factory, monkeypatch):
+    """Where evaluations in this process keep their progress."""
+    cache = tmp_path_factory.mktemp("cache")
+    monkeypatch.setattr(journal, "user_cache_path", lambda name: cache)
+    return cache / "evaluations"
 
 
 @pytest.fixture(autouse=True)

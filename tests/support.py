@@ -6,6 +6,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from PIL import Image
+from torchvision.transforms import functional
 
 import vggnet
 
@@ -49,3 +51,15 @@ def python(*arguments, **environment):
 
 def vgg(*arguments, **environment):
     return python("-m", "vggnet", *arguments, **environment)
+
+
+def rescaled(picture, scale):
+    """torchvision's pixels, as (3, H, W)."""
+    return functional.to_tensor(functional.resize(Image.open(picture), scale))
+
+
+def write_noise(path, seed=0, colour=(128, 128, 128), size=(40, 50)):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pixels = np.random.default_rng(seed).normal(colour, 30, (*size, 3)).clip(0, 255)
+    Image.fromarray(pixels.astype(np.uint8)).save(path)
+    return path

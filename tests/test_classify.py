@@ -11,6 +11,7 @@ from support import CAT, random_net, relative_error, vgg
 from torchvision.transforms import functional
 
 import vggnet
+from vggnet.cli import output
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +24,7 @@ def test_probabilities_are_the_modules_on_torchvisions_crop(classifier, small_mo
     expected = vggnet.load(small_model)(x[None])[0].softmax(0).sort(descending=True)
     predictions = classifier(CAT, top=100)
     assert [p.index for p in predictions] == expected.indices.tolist()
-    assert [p.label for p in predictions] == [classifier.labels[i] for i in expected.indices]
+    assert [p.label for p in predictions] == [classifier.labels[i].name for i in expected.indices]
     assert relative_error([p.probability for p in predictions], expected.values) < 1e-5
 
 
@@ -90,10 +91,12 @@ def test_json_reports_an_unreadable_file_and_goes_on(folder, small_model, classi
     assert [entry["predictions"] for entry in entries if "error" not in entry] == [expected] * 3
 
 
-def test_a_long_run_shows_progress_on_stderr(small_model):
-    run = vgg("classify", *[CAT] * 40, "--model", small_model, "--json")
-    assert len(json.loads(run.stdout)) == 40
-    assert "/40" in run.stderr
+def test_a_long_run_logs_its_progress_on_stderr(monkeypatch, capsys):
+    monkeypatch.setattr(output, "LOG_SECONDS", 0)
+    assert list(output.progress("abc", total=3)) == ["a", "b", "c"]
+    printed = capsys.readouterr()
+    assert (printed.out, printed.err.count("\n")) == ("", 3)
+    assert "2/3" in printed.err
 
 
 @pytest.mark.parametrize(

@@ -8,13 +8,18 @@ from support import CAT, ROOT, python
 import vggnet
 
 LEVELS = [
-    {"errors"},
-    {"architecture", "files", "threads"},
-    {"images", "weights"},
-    {"engine"},
-    {"classify"},
+    {"errors", "text", "tracking"},
+    {"files", "threads"},
+    {"architecture", "images"},
+    {"protocols"},
+    {"weights"},
+    {"analysis", "datasets", "engine"},
+    {"ensemble"},
+    {"classify", "descriptors"},
+    {"evaluation", "svm"},
     {"network"},
-    {"frozen"},
+    {"effective_field", "frozen"},
+    {"plots"},
     {"cli"},
     {"__init__", "__main__"},
 ]

@@ -44,7 +44,7 @@ def test_fetched_weights_need_no_network_and_missing_ones_say_so(tmp_path):
     offline = {"HF_HUB_OFFLINE": 1}
     assert "Egyptian cat" in vgg("classify", CAT, **offline).stdout
     run = vgg("classify", CAT, HF_HUB_CACHE=tmp_path, **offline)
-    assert (run.returncode, run.stdout, run.stderr.count("\n")) == (2, "", 1)
+    assert (run.returncode, run.stdout, run.stderr.count("\n")) == (2, "", 2)
     assert "cannot download timm/vgg16.tv_in1k" in run.stderr
 
 

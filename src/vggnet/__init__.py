@@ -6,21 +6,28 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from vggnet.classify import Classifier as Classifier
     from vggnet.classify import Prediction as Prediction
+    from vggnet.descriptors import Embedder as Embedder
+    from vggnet.descriptors import embed as embed
     from vggnet.errors import PictureError as PictureError
     from vggnet.errors import VGGError as VGGError
+    from vggnet.evaluation import evaluate as evaluate
     from vggnet.frozen import Frozen as Frozen
     from vggnet.frozen import freeze as freeze
     from vggnet.network import Network as Network
     from vggnet.network import create as create
     from vggnet.network import load as load
     from vggnet.network import save as save
+    from vggnet.svm import train_svm as train_svm
 
 # Names are imported on first use, since importing torch takes longer than classifying a photo.
 _HOMES = {
     "classify": ["Classifier", "Prediction"],
+    "descriptors": ["Embedder", "embed"],
     "errors": ["PictureError", "VGGError"],
+    "evaluation": ["evaluate"],
     "frozen": ["Frozen", "freeze"],
     "network": ["Network", "create", "load", "save"],
+    "svm": ["train_svm"],
 }
 
 

@@ -1,21 +1,19 @@
 """From pictures to their most probable classes, on the engine."""
 
-import os
 from collections.abc import Iterable, Iterator
-from functools import partial
-from itertools import islice
-from typing import Any, NamedTuple, overload
+from typing import Any, NamedTuple, Unpack, overload
 
 import numpy as np
+from numpy.typing import NDArray
 
 from vggnet import images
-from vggnet.engine import Engine
+from vggnet.ensemble import Ensemble, Member, Models, Outputs, Viewing, is_single, named_error
 from vggnet.errors import PictureError, VGGError
 from vggnet.images import Picture
-from vggnet.threads import in_parallel, thread_count
-from vggnet.weights import Floats, Source, open_model
+from vggnet.protocols import whole
+from vggnet.weights import Floats, Label
 
-BATCH = 32
+Probabilities = NDArray[np.float64]
 
 
 class Prediction(NamedTuple):
@@ -25,18 +23,20 @@ class Prediction(NamedTuple):
 
 
 class Classifier:
-    """A pretrained model by name, or a saved one by its path.
+    """A pretrained model by name, a saved one by its path, or a list of those to fuse.
 
     >>> Classifier("vgg16")("cat.jpg", top=1)
     [Prediction(index=285, label='Egyptian cat', probability=0.598...)]
+    >>> best_in_the_paper = Classifier(["vgg16", "vgg19"], protocol="dense+multi-crop", scales=[256, 384, 512])
     """
 
-    def __init__(self, model: Source = "vgg16", *, threads: int | None = None) -> None:
-        self._threads = thread_count(threads)
-        opened = open_model(model)
-        count = opened.architecture.class_count
-        self.labels = tuple(label.name for label in opened.labels) or tuple(map(str, range(count)))
-        self._engine = Engine(opened)
+    def __init__(self, model: Models = "vgg16", **viewing: Unpack[Viewing]) -> None:
+        self._ensemble = Ensemble(model, viewing)
+        self.members = first, *others = self._ensemble.members
+        self.labels = _labels(first)
+        for other in others:
+            if [label.name for label in _labels(other)] != [label.name for label in self.labels]:
+                raise VGGError(f"{first.name} and {other.name} have different classes, so they cannot be fused")
 
     @overload
     def __call__(self, pictures: Picture, top: int = 5) -> list[Prediction]: ...  # type: ignore[overload-overlap]
@@ -44,14 +44,12 @@ class Classifier:
     def __call__(self, pictures: Iterable[Picture], top: int = 5) -> list[list[Prediction]]: ...
     def __call__(self, pictures: Any, top: int = 5) -> Any:
         """The `top` classes of a path, a PIL image or an (H, W, C) array; for several pictures, a list of those."""
-        single = isinstance(pictures, str) or not isinstance(pictures, Iterable) or getattr(pictures, "ndim", 4) != 4
         results: list[list[Prediction]] = []
-        for picture, result in self.each([pictures] if single else pictures, top):
+        for picture, result in self.each([pictures] if is_single(pictures) else pictures, top):
             if isinstance(result, PictureError):
-                name = picture if isinstance(picture, str | os.PathLike) else f"picture {len(results)}"
-                raise PictureError(f"{name}: {result}") from result
+                raise named_error(result, picture, len(results))
             results.append(result)
-        return results[0] if single else results
+        return results[0] if is_single(pictures) else results
 
     def each(
         self, pictures: Iterable[Picture], top: int = 5
@@ -59,28 +57,35 @@ class Classifier:
         """Each picture with its classes, or with what is wrong with it. Memory does not grow with their number."""
         if top < 1:
             raise VGGError(f"top must be at least 1, not {top}")
-        remaining = iter(pictures)
-        while batch := list(islice(remaining, BATCH)):
-            crops = in_parallel([partial(self._crop, picture) for picture in batch], self._threads)
-            good = [crop for crop in crops if not isinstance(crop, PictureError)]
-            scores = iter(
-                self._engine.scores(np.stack(good).transpose(0, 3, 1, 2), threads=self._threads) if good else ()
-            )
-            for picture, crop in zip(batch, crops, strict=True):
-                yield picture, crop if isinstance(crop, PictureError) else self._best(next(scores), top)
+        for picture, outputs in self._ensemble.each(pictures):
+            if isinstance(outputs, PictureError):
+                yield picture, outputs
+                continue
+            fused = np.mean(list(map(_posterior, self.members, outputs)), axis=0)
+            best = np.argsort(-fused, kind="stable")[:top].tolist()
+            yield picture, [Prediction(index, self.labels[index].name, float(fused[index])) for index in best]
 
-    def _crop(self, picture: Picture) -> Floats | PictureError:
-        size = self._engine.architecture.size
-        try:
-            return np.divide(
-                images.centre_crop(np.asarray(images.read(picture, size * 8 // 7)), size), 255, dtype=np.float32
-            )
-        except PictureError as error:
-            return error
+    def score_map(self, picture: Picture, scale: int | None = None, member: int = 0) -> Floats:
+        """One model's (classes, h, w) scores before softmax, over the whole picture; by default at its first scale."""
+        chosen = self.members[member]
+        pixels = np.asarray(images.read(picture, scale or chosen.protocol.scales[0]))
+        scores: Floats = self._ensemble.maps(chosen, whole(pixels))[0]
+        return scores
 
-    def _best(self, scores: Floats, top: int) -> list[Prediction]:
-        if not np.isfinite(scores).all():
-            raise VGGError("the model's scores are not finite: its weights are damaged, or its training diverged")
-        odds = np.exp(scores - scores.max(), dtype=float)
-        best = np.argsort(-scores, kind="stable")[:top].tolist()
-        return [Prediction(index, self.labels[index], float(odds[index] / odds.sum())) for index in best]
+
+def _labels(member: Member) -> tuple[Label, ...]:
+    return member.engine.labels or tuple(Label(str(i)) for i in range(member.engine.architecture.class_count))
+
+
+def _posterior(member: Member, outputs: Outputs) -> Probabilities:
+    """Every method and scale counts the same, however many views it has."""
+    if member.protocol.averages_scores:
+        return _softmax(np.mean([scores.mean(axis=0) for scores in outputs], axis=0))
+    posterior: Probabilities = np.mean([_softmax(scores).mean(axis=0) for scores in outputs], axis=0)
+    return posterior
+
+
+def _softmax(scores: Floats) -> Probabilities:
+    odds: Probabilities = np.exp(scores - scores.max(axis=-1, keepdims=True), dtype=float)
+    odds /= odds.sum(axis=-1, keepdims=True)
+    return odds

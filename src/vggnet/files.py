@@ -1,6 +1,7 @@
 """Writing files so that a failure leaves the old one whole."""
 
 import os
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -27,3 +28,12 @@ def replacing(path: Path) -> Iterator[Path]:
     finally:
         if draft.exists():
             draft.unlink()
+
+
+def check_writable(path: Path) -> None:
+    try:
+        if path.is_dir():
+            raise VGGError(f"cannot write {path}: it is a folder")
+        tempfile.TemporaryFile(dir=path.resolve().parent).close()
+    except OSError as error:
+        raise VGGError(f"cannot write {path}: {error.strerror}") from error

@@ -8,12 +8,13 @@ from typing import Annotated
 
 import typer
 
-from vggnet.cli.classify import classify
+from vggnet.cli import classify, embed, evaluate, train
 from vggnet.cli.output import complain
 from vggnet.errors import VGGError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command()(classify)
+for command in (classify.classify, evaluate.evaluate, embed.embed, train.train):
+    app.command()(command)
 
 
 @app.callback(invoke_without_command=True)

@@ -1,34 +1,35 @@
 """`vgg classify`."""
 
 import json
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from vggnet.cli.output import complain, printable, progress, show
-from vggnet.errors import PictureError, VGGError
+from vggnet.cli import options
+from vggnet.cli.output import complain, progress, show
+from vggnet.errors import PictureError
+from vggnet.text import printable
 
 if TYPE_CHECKING:
     from vggnet.classify import Prediction
 
 
 def classify(
-    paths: Annotated[list[Path], typer.Argument(help="Pictures, or folders to search.", readable=False)],
-    model: Annotated[str, typer.Option(help="A pretrained model's name, or a model file.")] = "vgg16",
-    top: Annotated[int, typer.Option(min=1, help="How many classes to give.")] = 5,
-    threads: Annotated[int | None, typer.Option(min=1, help="By default, one for each core.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
+    paths: options.Pictures,
+    models: options.Models = None,
+    top: Annotated[int, typer.Option(min=1, metavar="K", help="How many classes to give.")] = 5,
+    protocol: options.Protocol = None,
+    scales: options.Scales = None,
+    mirror: options.Mirror = None,
+    threads: options.Threads = None,
+    as_json: options.Json = False,
 ) -> None:
     """Name what pictures show."""
-    from vggnet import images
     from vggnet.classify import Classifier
 
-    images.configure_pillow()
-    files = images.find(paths)
-    if not files:
-        raise VGGError(f"there are no pictures in {', '.join(map(str, paths))}")
-    results = progress(Classifier(model, threads=threads).each(files, top), len(files))
+    files = options.find_pictures(paths)
+    classifier = Classifier(models or "vgg16", **options.viewing(protocol, scales, mirror, threads))
+    results = progress(classifier.each(files, top), total=len(files))
     failures = 0
     for number, (path, result) in enumerate(results, 1):
         if isinstance(result, PictureError):

@@ -1,20 +1,21 @@
 """Results go to stdout; progress and messages to stderr."""
 
 import sys
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
+from pathlib import Path
 from typing import TypeVar
 
 from tqdm import tqdm
 
+from vggnet.errors import VGGError
+from vggnet.files import check_writable
+from vggnet.text import printable
+
 T = TypeVar("T")
 
-SHORT_RUN = 32
-
-
-def printable(text: object) -> str:
-    """Users' text with its control characters spelt out, so that a file's name cannot command the terminal."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
+LOG_SECONDS = 5
 
 
 def show(text: str) -> None:
@@ -26,15 +27,37 @@ def complain(message: str) -> None:
     tqdm.write(f"vgg: {printable(message)}", sys.stderr)
 
 
-def progress(pictures: Iterable[T], total: int) -> Iterator[T]:
-    """A bar with the time left. In a log file it is drawn rarely."""
-    interval = 0.2 if sys.stderr.isatty() else 10
-    yield from tqdm(
-        pictures,
-        total=total,
-        unit=" pictures",
-        disable=total <= SHORT_RUN,
-        leave=False,
-        mininterval=interval,
-        smoothing=0,
-    )
+def mention(what: str, names: Sequence[object]) -> None:
+    if names:
+        complain(f"{what}: {len(names):,} ({', '.join(map(str, names[:3]))}{', ...' * (len(names) > 3)})")
+
+
+def report_unreadable(failures: Iterable[tuple[object, str]]) -> None:
+    for picture, cause in failures:
+        complain(f"{picture}: {cause}")
+
+
+def check_output(path: Path | None, overwrite: bool, *suffixes: str) -> None:
+    """Refuse now what could not be written once the work is done."""
+    if path is None:
+        return
+    if path.suffix.lower() not in suffixes:
+        raise VGGError(f"{path} must end in {' or '.join(suffixes)}")
+    if path.exists() and not overwrite:
+        raise VGGError(f"{path} exists: choose another name, or add --overwrite")
+    check_writable(path)
+
+
+def progress(pictures: Iterable[T], /, *, total: int) -> Iterator[T]:
+    """A bar with the time left; in a log file, a line now and then."""
+    if sys.stderr.isatty():
+        yield from tqdm(pictures, total=total, unit=" pictures", leave=False, disable=total < 2, smoothing=0)
+        return
+    start = logged = time.monotonic()
+    for done, picture in enumerate(pictures, 1):
+        yield picture
+        if time.monotonic() - logged >= LOG_SECONDS:
+            logged = time.monotonic()
+            print(
+                tqdm.format_meter(done, total, logged - start, ncols=0, unit=" pictures"), file=sys.stderr, flush=True
+            )

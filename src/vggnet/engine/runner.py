@@ -1,5 +1,6 @@
 """The calls that the engine offers: scores, the score map and named activations."""
 
+import hashlib
 from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
@@ -29,6 +30,7 @@ class Engine:
 
     def __init__(self, model: Model) -> None:
         self.architecture, self.convention, self.labels = model.architecture, model.convention, model.labels
+        self.protocol = model.protocol
         self._convs = {f"{layer.name}.weight": layer for layer in self.architecture.layers if isinstance(layer, Conv)}
         keys = sorted(self._convs, key=lambda key: -model.tensors[key].size)
         packing = [partial(pack, self._convs[key], model.tensors[key]) for key in keys]
@@ -77,7 +79,14 @@ class Engine:
             key: unpack(self._convs[key], tensor) if key in self._convs else tensor.copy()
             for key, tensor in self._tensors.items()
         }
-        return Model(self.architecture, tensors, self.convention, self.labels)
+        return Model(self.architecture, tensors, self.convention, self.labels, self.protocol)
+
+    def fingerprint(self) -> str:
+        """A hash of everything in the model that decides a result."""
+        digest = hashlib.sha256(repr((self.architecture, self.convention, self.labels)).encode())
+        for key in sorted(self._tensors):
+            digest.update(self._tensors[key].data)
+        return digest.hexdigest()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Engine, (self.to_model(),)  # the packing suits only this processor

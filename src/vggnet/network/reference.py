@@ -38,6 +38,7 @@ class Network(Runner):
         """A network in eval mode that shares the model's memory."""
         with torch.device("meta"):
             net = cls(model.architecture, model.convention, model.labels)
+        net.protocol = model.protocol
         with torch.inference_mode(False):
             net.load_state_dict({key: torch.from_numpy(tensor) for key, tensor in model.tensors.items()}, assign=True)
         return net.eval()
@@ -52,4 +53,4 @@ class Network(Runner):
             for key, tensor in self.state_dict().items()
         }
         labels = self.labels if head and len(self.labels) == architecture.class_count else ()  # fc8 may be new
-        return Model(architecture, tensors, self.convention, labels)
+        return Model(architecture, tensors, self.convention, labels, self.protocol)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from vggnet.architecture import Architecture
 from vggnet.errors import VGGError
+from vggnet.protocols import Protocol
 from vggnet.weights import Convention, Label, Model
 
 
@@ -17,6 +18,8 @@ class Runner(nn.Module, ABC):
     def __init__(self, architecture: Architecture, convention: Convention, labels: tuple[Label, ...]) -> None:
         super().__init__()
         self.architecture, self.convention, self.labels = architecture, convention, labels
+        self.protocol: Protocol | None = None
+        """How a `Classifier` shows pictures to the saved network, if not by a centre crop."""
         self.checks_range = False
         """Whether the next call in eval mode refuses input far outside [0, 1]. One call that passes turns it off."""
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from vggnet.architecture import Architecture
 from vggnet.errors import VGGError
+from vggnet.protocols import Protocol
 
 Floats = NDArray[np.float32]
 
@@ -39,6 +40,8 @@ class Model:
     convention: Convention
     labels: tuple[Label, ...]
     """One for each class, or none if the classes have no names."""
+    protocol: Protocol | None = None
+    """How the model is meant to be shown pictures, if not by a centre crop."""
 
     def __post_init__(self) -> None:
         expected = self.architecture.tensor_shapes

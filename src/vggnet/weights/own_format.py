@@ -11,6 +11,7 @@ from safetensors.numpy import save_file
 from vggnet.architecture import Architecture
 from vggnet.errors import VGGError
 from vggnet.files import replacing
+from vggnet.protocols import Protocol
 from vggnet.weights.model import Convention, Label, Model
 from vggnet.weights.tensor_file import map_tensors
 
@@ -24,6 +25,7 @@ def write(model: Model, path: Path) -> None:
         "architecture": model.architecture.to_data(),
         "convention": asdict(model.convention),
         "labels": [[label.name, *label.aliases] for label in model.labels],
+        "protocol": model.protocol and asdict(model.protocol),
     }
     tensors = {key: np.asarray(tensor, order="C") for key, tensor in model.tensors.items()}
     with replacing(path) as draft:
@@ -41,11 +43,13 @@ def read(path: Path) -> Model:
         description = json.loads(metadata[KEY])
         if description["version"] > VERSION:
             raise VGGError(f"it has format version {description['version']}: upgrade vggnet to read it")
+        protocol = description.get("protocol")
         return Model(
             Architecture.from_data(description["architecture"]),
             tensors,
             Convention(**{field: tuple(values) for field, values in description["convention"].items()}),
             tuple(Label(name, tuple(aliases)) for name, *aliases in description["labels"]),
+            protocol and Protocol(**protocol | {"scales": tuple(protocol["scales"])}),
         )
     except VGGError as error:
         raise VGGError(f"cannot use {path}: {error}") from error

@@ -1,5 +1,6 @@
 """torchvision's ImageNet weights, as timm publishes them on the Hugging Face hub."""
 
+import sys
 from collections.abc import Iterator
 from importlib.resources import files
 from pathlib import Path
@@ -50,10 +51,9 @@ def _fetch(repository: str) -> Path:
     cached = huggingface_hub.try_to_load_from_cache(repository, FILE)  # a download call asks the hub every time
     if isinstance(cached, str):
         return Path(cached)
+    print(f"vggnet: fetching {repository} from the Hugging Face hub, once...", file=sys.stderr, flush=True)
     try:
         return Path(huggingface_hub.hf_hub_download(repository, FILE))
     except Exception as error:  # the hub's client passes on whatever its transports raise
         cause = str(error).strip().partition("\n")[0]
-        raise VGGError(
-            f"cannot download {repository} from the Hugging Face hub, which is needed once: {cause}"
-        ) from error
+        raise VGGError(f"cannot download {repository}: {cause}") from error

@@ -14,7 +14,8 @@ def multiply(
 ) -> None:
     """sums[rows][PANEL] = inputs[rows][depth] @ weights[depth][PANEL], added to the old sums if `resume`.
 
-    Rows of inputs lie DEPTH apart. Meanwhile it fetches the inputs that follow, and a line from `ahead` for every UNROLL steps.
+    Rows of inputs lie DEPTH apart. Meanwhile it fetches the inputs that follow, and a line from `ahead` for every
+    UNROLL steps.
     """
     for count in cases(rows, range(1, ROWS + 1)):
         totals = {place: Sum() for place in product(range(count), range(VECTORS))}

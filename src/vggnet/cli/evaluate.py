@@ -1,0 +1,82 @@
+"""`vgg evaluate`."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from vggnet.cli import options
+from vggnet.cli.output import check_output, mention, progress, report_unreadable, show
+from vggnet.text import printable
+
+if TYPE_CHECKING:
+    from vggnet.evaluation import Evaluation
+
+
+def evaluate(
+    folder: Annotated[Path, typer.Argument(help="Class folders, or the pictures that --labels names.")],
+    labels: Annotated[Path | None, typer.Option(metavar="FILE", help="A CSV file of names and labels.")] = None,
+    models: options.Models = None,
+    protocol: options.Protocol = None,
+    scales: options.Scales = None,
+    mirror: options.Mirror = None,
+    results: Annotated[Path | None, typer.Option(metavar="FILE.csv", help="Write a row for each picture.")] = None,
+    confusion: Annotated[Path | None, typer.Option(metavar="FILE.png", help="Draw the confusion matrix.")] = None,
+    overwrite: options.Overwrite = False,
+    threads: options.Threads = None,
+    as_json: options.Json = False,
+) -> None:
+    """Measure the error on labelled pictures. After an interruption, the same command goes on."""
+    from vggnet import evaluation, images
+
+    check_output(results, overwrite, ".csv")
+    check_output(confusion, overwrite, ".png", ".svg", ".pdf")
+    images.configure_pillow()
+    viewing = options.viewing(protocol, scales, mirror, threads)
+    result = evaluation.evaluate(folder, models or "vgg16", labels=labels, progress=progress, **viewing)
+    report_left_out(result)
+    show(json.dumps(as_data(result)) if as_json else as_text(result))
+    if results:
+        result.save_results(results)
+    if confusion:
+        result.plot_confusion(confusion)
+    if result.unreadable:
+        raise typer.Exit(1)
+
+
+def report_left_out(result: "Evaluation") -> None:
+    mention("pictures left out for having no label", result.unlabelled)
+    mention("rows of the table left out for having no picture", result.absent)
+    report_unreadable(result.unreadable)
+
+
+def as_text(result: "Evaluation") -> str:
+    counts = {"taken from an interrupted run": result.resumed, "more unreadable": len(result.unreadable)}
+    rows = [("model", f"{name}: {protocol}") for name, protocol in result.protocols]
+    rows.append(("pictures", f"{result.images:,} in {result.folder}"))
+    rows += [("", f"{count:,} {what}") for what, count in counts.items() if count]
+    for top in (1, 5) if len(result.class_names) > 5 else (1,):
+        (low, high), mistakes = result.interval(top), result.mistakes(top)
+        detail = f"{mistakes:,} wrong; 95% interval {low:.1%} to {high:.1%}"
+        rows.append((f"top-{top} error", f"{mistakes / result.images:6.2%}  ({detail})"))
+    rows.append(("mean class recall", f"{result.mean_class_recall:6.2%}"))
+    return "\n".join(f"{heading:19}{printable(text)}" for heading, text in rows)
+
+
+def as_data(result: "Evaluation") -> dict[str, object]:
+    return {
+        "images": result.images,
+        "top1_error": result.top1_error,
+        "top5_error": result.top5_error,
+        "top1_interval": result.interval(1),
+        "top5_interval": result.interval(5),
+        "mean_class_recall": result.mean_class_recall,
+        "models": [
+            {"model": name, "protocol": protocol.name, "scales": protocol.scales, "mirror": protocol.mirror}
+            for name, protocol in result.protocols
+        ],
+        "unreadable": [{"path": str(path), "error": cause} for path, cause in result.unreadable],
+        "unlabelled": len(result.unlabelled),
+        "absent": len(result.absent),
+    }

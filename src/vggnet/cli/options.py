@@ -1,0 +1,50 @@
+"""Options that several commands share."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from vggnet.errors import VGGError
+
+if TYPE_CHECKING:
+    from vggnet.ensemble import Viewing
+
+Pictures = Annotated[list[Path], typer.Argument(help="Pictures, or folders to search.", readable=False)]
+Models = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--model",
+        metavar="NAME|FILE",
+        help="By default vgg16. Repeat it to combine models. One written as vgg16@256,384 has its own scales.",
+    ),
+]
+Protocol = Annotated[
+    str | None, typer.Option(metavar="NAME", help="center, ten-crop, dense, multi-crop or dense+multi-crop.")
+]
+Scales = Annotated[
+    str | None, typer.Option(metavar="Q,...", help="Shorter sides to rescale to, as in 256,384,512; 256.")
+]
+Mirror = Annotated[
+    bool | None, typer.Option(help="Also show each view's mirror image, as all protocols but center do.")
+]
+Threads = Annotated[int | None, typer.Option(min=1, metavar="N", help="By default, one for each core.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace files that exist.")]
+
+
+def viewing(protocol: str | None, scales: str | None, mirror: bool | None, threads: int | None) -> "Viewing":
+    try:
+        sides = None if scales is None else [int(scale) for scale in scales.split(",")]
+    except ValueError:
+        raise VGGError(f"--scales takes whole numbers with commas between, as in 256,384, not {scales!r}") from None
+    return {"protocol": protocol, "scales": sides, "mirror": mirror, "threads": threads}
+
+
+def find_pictures(paths: list[Path]) -> list[Path]:
+    from vggnet import images
+
+    images.configure_pillow()
+    if files := images.find(paths):
+        return files
+    raise VGGError(f"there are no pictures in {', '.join(map(str, paths))}")

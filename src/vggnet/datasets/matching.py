@@ -1,0 +1,53 @@
+"""Which of a model's classes each label in the data means. Order never decides."""
+
+import difflib
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from vggnet.errors import VGGError
+from vggnet.weights import Label
+
+WORDNET_ID = re.compile(r"n\d{8}\b")
+
+
+def match_labels(texts: Iterable[str], labels: Sequence[Label]) -> dict[str, int]:
+    """Each text's class: by WordNet id, else by name, else by a synonym, whatever the case and punctuation."""
+    names, aliases = defaultdict(list), defaultdict(list)
+    for index, label in enumerate(labels):
+        names[_plain(label.name)].append(index)
+        in_full = " ".join(name for name in (label.name, *label.aliases) if not WORDNET_ID.match(name))
+        for alias in {*map(_plain, label.aliases), _plain(in_full)}:
+            aliases[alias].append(index)
+
+    classes, unknown = {}, []
+    for text in dict.fromkeys(texts):
+        plain = _plain(text)
+        wordnet_id = WORDNET_ID.match(plain)  # also in a name such as n02085620-Chihuahua
+        found = names.get(plain) or aliases.get(wordnet_id[0] if wordnet_id else plain, [])
+        # A user's own classes may differ only in case. ImageNet's Cardigan and cardigan are too easily confused.
+        found = [index for index in found if labels[index] == Label(text)] or found
+        if len(found) > 1:
+            options = " or ".join(", ".join((labels[index].name, *labels[index].aliases)).join("()") for index in found)
+            raise VGGError(f"the label {text!r} is ambiguous: it could be {options}; use one that is not shared")
+        if found:
+            classes[text] = found[0]
+        else:
+            unknown.append(text)
+    if unknown:
+        raise VGGError(_explain(unknown, [label.name for label in labels]))
+    return classes
+
+
+def _plain(text: str) -> str:
+    return " ".join(re.sub(r"[_,-]", " ", unicodedata.normalize("NFC", text).casefold()).split())
+
+
+def _explain(unknown: list[str], names: list[str]) -> str:
+    listed = ", ".join(map(repr, unknown[:5])) + f" and {len(unknown) - 5} more" * (len(unknown) > 5)
+    if unknown[0].isdigit():
+        mend = "numberings differ, so use names or WordNet ids"
+    else:
+        mend = "its names are such as " + ", ".join(map(repr, difflib.get_close_matches(unknown[0], names, cutoff=0)))
+    return f"the model has no class for the label {listed}: {mend}"

@@ -1,0 +1,115 @@
+"""Appendix B of the paper: a picture as one vector, for retrieval, clustering or a linear classifier."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple, Unpack
+
+import numpy as np
+
+from vggnet import images
+from vggnet.ensemble import Ensemble, Member, Models, Outputs, Pooling, Viewing, is_single, named_error
+from vggnet.errors import PictureError, VGGError
+from vggnet.files import replacing
+from vggnet.images import Picture
+from vggnet.tracking import Tracker, untracked
+from vggnet.weights import Floats
+
+LAYER = "relu7"
+POOLINGS: dict[str, Pooling] = {"mean": np.mean, "max": np.max}
+
+
+class Embedding(NamedTuple):
+    paths: list[Any]
+    """The pictures that could be read, one for each row of `descriptors`."""
+    descriptors: Floats
+    unreadable: list[tuple[Any, str]]
+    """The pictures that were skipped, each with the cause."""
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """An .npz file with the arrays `paths` and `descriptors`."""
+        with replacing(Path(path)) as draft, draft.open("wb") as file:
+            np.savez(file, paths=np.array(list(map(os.fspath, self.paths)), str), descriptors=self.descriptors)
+
+
+class Embedder:
+    """Pools `layer` over positions and averages it over views, by default those of the dense protocol.
+
+    Scales are averaged, or stacked if `stack`; several models are stacked; then the whole is given unit length.
+
+    >>> Embedder("vgg16", scales=[256, 384, 512])("photos").descriptors.shape
+    (120, 4096)
+    """
+
+    def __init__(
+        self,
+        model: Models = "vgg16",
+        *,
+        layer: str = LAYER,
+        pool: str = "mean",
+        stack: bool = False,
+        normalise: bool = True,
+        **viewing: Unpack[Viewing],
+    ) -> None:
+        if pool not in POOLINGS:
+            raise VGGError(f"there is no pooling {pool!r}: choose from {', '.join(POOLINGS)}")
+        self._pool, self._stack, self._normalise = POOLINGS[pool], stack, normalise
+        self._ensemble = Ensemble(model, viewing | {"protocol": viewing.get("protocol") or "dense"}, layer)
+        self.members = self._ensemble.members
+        self.length = sum(
+            member.engine.architecture.shapes()[layer].channels * (len(member.protocol.scales) if stack else 1)
+            for member in self.members
+        )
+
+    def __call__(
+        self, pictures: Picture | Iterable[Picture], *, skip_unreadable: bool = False, progress: Tracker = untracked
+    ) -> Embedding:
+        """The descriptors of paths, PIL images or arrays, and of the pictures in any folders among them."""
+        found = _with_folders_opened(pictures)
+        rows = np.empty((len(found), self.length), np.float32)
+        paths: list[Picture] = []
+        unreadable = []
+        for picture, outputs in progress(self._ensemble.each(found, self._pool), total=len(found)):
+            if not isinstance(outputs, PictureError):
+                row = np.concatenate(list(map(self._descriptor, self.members, outputs)))
+                rows[len(paths)] = unit_length(row) if self._normalise else row
+                paths.append(picture)
+            elif skip_unreadable:
+                unreadable.append((picture, str(outputs)))
+            else:
+                raise named_error(outputs, picture, len(paths))
+        return Embedding(paths, rows[: len(paths)], unreadable)
+
+    def _descriptor(self, member: Member, outputs: Outputs) -> Floats:
+        means = np.stack([views.mean(axis=0) for views in outputs])
+        by_method = means.reshape(-1, len(member.protocol.scales), means.shape[-1])
+        descriptor: Floats = by_method.mean(axis=0 if self._stack else (0, 1)).ravel()
+        return descriptor
+
+
+def embed(
+    pictures: Picture | Iterable[Picture],
+    model: Models = "vgg16",
+    *,
+    skip_unreadable: bool = False,
+    progress: Tracker = untracked,
+    **options: Any,
+) -> Embedding:
+    """One call of an `Embedder`, whose options these are."""
+    return Embedder(model, **options)(pictures, skip_unreadable=skip_unreadable, progress=progress)
+
+
+def unit_length(descriptors: Floats) -> Floats:
+    """Zeros stay zeros."""
+    lengths: Floats = np.linalg.norm(descriptors, axis=-1, keepdims=True)
+    lengths[lengths == 0] = 1
+    scaled: Floats = np.divide(descriptors, lengths)
+    return scaled
+
+
+def _with_folders_opened(pictures: Any) -> list[Picture]:
+    return [
+        found
+        for picture in ([pictures] if is_single(pictures) else pictures)
+        for found in (images.find([picture]) if isinstance(picture, str | os.PathLike) else [picture])
+    ]

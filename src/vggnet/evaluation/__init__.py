@@ -1,0 +1,6 @@
+"""A model's errors on labelled pictures."""
+
+from vggnet.evaluation.report import Evaluation, Outcome
+from vggnet.evaluation.running import evaluate
+
+__all__ = ["Evaluation", "Outcome", "evaluate"]

@@ -1,0 +1,61 @@
+"""What an unfinished evaluation has found so far, kept in the user's cache until it finishes."""
+
+import hashlib
+import json
+import time
+import warnings
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Self
+
+from platformdirs import user_cache_path
+
+from vggnet.classify import Classifier, Prediction
+
+KEPT_SECONDS = 30 * 24 * 3600
+
+
+class Journal:
+    """A line for each picture. It serves only the same weights and protocol, and only files that have not changed."""
+
+    def __init__(self, folder: Path, classifier: Classifier) -> None:
+        members = [(member.engine.fingerprint(), member.protocol) for member in classifier.members]
+        job = hashlib.sha256(repr((metadata.version("vggnet"), folder.resolve(), members)).encode()).hexdigest()
+        self._path = user_cache_path("vggnet") / "evaluations" / f"{job[:32]}.jsonl"
+        self._known: dict[str, list[Prediction]] = {}
+        self._stamps: dict[Path, str] = {}
+        self._writable = True
+
+    def __enter__(self) -> Self:
+        with suppress(OSError):
+            for line in self._path.read_bytes().splitlines():
+                with suppress(ValueError, TypeError):  # a line that the interruption cut short
+                    stamp, predictions = json.loads(line)
+                    self._known[stamp] = [Prediction(*prediction) for prediction in predictions]
+        return self
+
+    def recall(self, path: Path) -> list[Prediction]:
+        """Call this before the picture is read, so that a change to it meanwhile is noticed later."""
+        with suppress(OSError):
+            status = path.stat()
+            self._stamps[path] = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {path.absolute()}"
+        return self._known.pop(self._stamps.get(path, ""), [])
+
+    def record(self, path: Path, predictions: list[Prediction]) -> None:
+        if not self._writable or path not in self._stamps:
+            return
+        try:
+            self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with self._path.open("a", encoding="ascii") as file:
+                file.write("\n" + json.dumps([self._stamps[path], predictions]))
+        except OSError as error:
+            self._writable = False
+            warnings.warn(f"progress cannot be saved, so an interrupted run would start again: {error}", stacklevel=1)
+
+    def __exit__(self, interruption: type[BaseException] | None, *details: object) -> None:
+        if interruption is None:
+            with suppress(OSError):
+                for journal in self._path.parent.iterdir():
+                    if journal == self._path or journal.stat().st_mtime < time.time() - KEPT_SECONDS:
+                        journal.unlink()

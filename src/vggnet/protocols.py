@@ -1,0 +1,81 @@
+"""How a picture is shown to a network at test time: section 3.2 of the paper, and AlexNet's ten crops."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vggnet.errors import PictureError, VGGError
+from vggnet.images import centre_crop
+
+Pixels = NDArray[np.uint8]
+"""(H, W, 3) RGB."""
+Method = Callable[[Pixels, int], list[Pixels]]
+"""From a rescaled picture and the network's training size to the views that it gets."""
+
+MOST_SCALE = 2048
+MOST_DENSE_PIXELS = 16_000_000
+"""VGG-16 needs about 6 GB for a picture of this size."""
+
+
+def centre(pixels: Pixels, side: int) -> list[Pixels]:
+    return [centre_crop(pixels, side).copy()]
+
+
+def grid(pixels: Pixels, side: int, count: int = 5) -> list[Pixels]:
+    tops, lefts = ([i * (length - side) // (count - 1) for i in range(count)] for length in pixels.shape[:2])
+    return [pixels[top : top + side, left : left + side].copy() for top, left in product(tops, lefts)]
+
+
+def corners_and_centre(pixels: Pixels, side: int) -> list[Pixels]:
+    return grid(pixels, side, 2) + centre(pixels, side)
+
+
+def whole(pixels: Pixels, side: int = 0) -> list[Pixels]:
+    height, width = pixels.shape[:2]
+    if height * width > MOST_DENSE_PIXELS:
+        raise PictureError(
+            f"too large to run densely: {width}x{height} pixels once rescaled, and the limit is {MOST_DENSE_PIXELS:,}"
+        )
+    return [pixels]
+
+
+METHODS: dict[str, tuple[Method, ...]] = {
+    "center": (centre,),
+    "ten-crop": (corners_and_centre,),
+    "dense": (whole,),
+    "multi-crop": (grid,),
+    "dense+multi-crop": (whole, grid),
+}
+
+
+@dataclass(frozen=True)
+class Protocol:
+    name: str
+    scales: tuple[int, ...]
+    """The paper's Q: the lengths to which the shorter side is rescaled."""
+    mirror: bool
+    averages_scores: bool = False
+    """Whether views are averaged before the softmax, as an SVM on averaged descriptors needs, or after it."""
+
+    def __post_init__(self) -> None:
+        if self.name not in METHODS:
+            raise VGGError(f"there is no protocol {self.name!r}: choose from {', '.join(METHODS)}")
+        if not self.scales or not all(type(scale) is int and 0 < scale <= MOST_SCALE for scale in self.scales):
+            raise VGGError(f"scales are whole numbers from 1 to {MOST_SCALE}, as in 256,384, not {list(self.scales)}")
+
+    @classmethod
+    def named(cls, name: str, size: int) -> "Protocol":
+        """The usual settings for a network trained at `size`: Q is 256 for 224."""
+        name = name.lower().replace("centre", "center")
+        return cls(name, (size * 8 // 7,), mirror=name != "center")
+
+    def views(self, rescaled: Callable[[int], Pixels], size: int) -> list[list[Pixels]]:
+        """For each method and each scale in turn, the views of a picture that `rescaled` gives at any scale."""
+        groups = [method(rescaled(scale), size) for method, scale in product(METHODS[self.name], self.scales)]
+        return [views + [view[:, ::-1] for view in views] if self.mirror else views for views in groups]
+
+    def __str__(self) -> str:
+        return f"{self.name}, Q = {', '.join(map(str, self.scales))}" + ", mirrored" * self.mirror

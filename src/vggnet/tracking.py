@@ -1,0 +1,16 @@
+"""How a long task reports its progress."""
+
+from collections.abc import Iterable
+from typing import Protocol, TypeVar
+
+T = TypeVar("T")
+
+
+class Tracker(Protocol):
+    """Passes on items as they are finished. `tqdm.tqdm` is one."""
+
+    def __call__(self, items: Iterable[T], /, *, total: int) -> Iterable[T]: ...
+
+
+def untracked(items: Iterable[T], /, *, total: int) -> Iterable[T]:
+    return items

@@ -1,0 +1,123 @@
+import csv
+import json
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from scipy.stats import binomtest
+from sklearn.metrics import recall_score, top_k_accuracy_score
+from support import random_net, rescaled, vgg, write_noise
+from torchvision.transforms.functional import center_crop
+
+import vggnet
+
+NAMES = ["zebra", "=1+1", r"$\oops$", "ant", "bee", "cat", "dog", "eel"]
+USED = NAMES[:4]
+
+
+@pytest.fixture
+def data(tmp_path):
+    """40 pictures in four of a model's eight classes, and a model whose guesses vary."""
+    rng, folder, model = np.random.default_rng(0), tmp_path / "photos", tmp_path / "model"
+    truth = rng.integers(len(USED), size=40)
+    paths = [write_noise(folder / USED[c] / f"{i}.png", i, rng.uniform(0, 255, 3)) for i, c in enumerate(truth)]
+    x = torch.stack([center_crop(rescaled(path, 36), 32) for path in paths])
+    net = random_net(width=1 / 8, size=32, labels=NAMES)
+    net.fc8.bias -= net(x).mean(0)
+    vggnet.save(net, model)
+    return folder, model, truth, net(x).numpy()
+
+
+def test_figures_against_scikit_learn_and_scipy(data):
+    folder, model, truth, scores = data
+    result = vggnet.evaluate(folder, model)
+    assert result.images == 40
+    for top, error in {1: result.top1_error, 5: result.top5_error}.items():
+        assert 0 < error < 1
+        assert error == pytest.approx(1 - top_k_accuracy_score(truth, scores, k=top, labels=range(8)))
+        assert result.interval(top) == pytest.approx(binomtest(round(40 * error), 40).proportion_ci(method="wilson"))
+    assert result.mean_class_recall == pytest.approx(
+        recall_score(truth, scores.argmax(1), labels=range(4), average="macro")
+    )
+
+
+def test_a_table_gives_what_the_folders_give(data, tmp_path):
+    folder, model, *_ = data
+    (tmp_path / "labels.csv").write_text("".join(f"{path.stem};{path.parent.name}\n" for path in folder.glob("*/*")))
+    assert vggnet.evaluate(folder, model, labels=tmp_path / "labels.csv") == vggnet.evaluate(folder, model)
+
+
+def test_val_is_scored_and_never_train(data, tmp_path):
+    folder, model, *_ = data
+    write_noise(tmp_path / "train/ant/1.png")
+    with pytest.raises(vggnet.VGGError, match="no val or test"):
+        vggnet.evaluate(tmp_path, model)
+    folder.rename(tmp_path / "val")
+    assert vggnet.evaluate(tmp_path, model).images == 40
+
+
+def interrupt(folder, model, after=15):
+    def progress(items, total):
+        for count, item in enumerate(items):
+            if count == after:
+                raise KeyboardInterrupt
+            yield item
+
+    with pytest.raises(KeyboardInterrupt):
+        vggnet.evaluate(folder, model, progress=progress)
+
+
+def test_a_resumed_run_equals_a_whole_one(data, journals):
+    folder, model, *_ = data
+    whole = vggnet.evaluate(folder, model)
+    interrupt(folder, model)
+    (journal,) = journals.iterdir()
+    journal.write_bytes(journal.read_bytes()[:-9])  # as when the power fails
+    interrupt(folder, model, after=3)
+    resumed = vggnet.evaluate(folder, model)
+    assert (resumed, resumed.resumed) == (whole, 17)
+    assert not list(journals.iterdir())
+
+
+def test_nothing_stale_is_resumed(data):
+    folder, model, *_ = data
+    interrupt(folder, model)
+    assert vggnet.evaluate(folder, model, scales=40).resumed == 0
+    write_noise(min(folder.glob("*/*")), seed=99)
+    assert vggnet.evaluate(folder, model).resumed == 14
+    interrupt(folder, model)
+    vggnet.save(random_net(width=1 / 8, size=32, labels=NAMES, seed=1), model)
+    assert vggnet.evaluate(folder, model).resumed == 0
+
+
+def test_it_finishes_where_progress_cannot_be_saved(data, journals):
+    journals.touch()
+    with pytest.warns(UserWarning, match="progress cannot be saved"):
+        assert vggnet.evaluate(*data[:2]).images == 40
+
+
+def test_the_command(data, tmp_path):
+    folder, model, truth, scores = data
+    (folder / "ant/broken.jpg").write_bytes(b"oops")
+    (folder / "ant/notes.txt").touch()
+    outputs = ["--results", tmp_path / "rows.csv", "--confusion", tmp_path / "confusion.png"]
+    run = vgg("evaluate", folder, "--model", model, "--json", *outputs)
+    summary = json.loads(run.stdout)
+    assert (run.returncode, summary["images"]) == (1, 40)
+    assert summary["top1_error"] == np.mean(scores.argmax(1) != truth)
+    assert summary["models"] == [{"model": str(model), "protocol": "center", "scales": [36], "mirror": False}]
+    assert "broken.jpg" in run.stderr
+    assert "broken.jpg" in summary["unreadable"][0]["path"]
+
+    with (tmp_path / "rows.csv").open(encoding="utf-8-sig", newline="") as file:
+        rows = {row["path"].rpartition("/")[2]: row for row in csv.DictReader(file)}
+    assert [int(rows[f"{i}.png"]["index1"]) for i in range(40)] == scores.argmax(1).tolist()
+    assert "not a picture" in rows["broken.jpg"]["error"]
+    assert not any(cell.startswith("=") for row in rows.values() for cell in row.values())
+    assert Image.open(tmp_path / "confusion.png").width > 400
+
+    again = vgg("evaluate", folder, "--model", model, *outputs)
+    assert (again.returncode, again.stdout) == (2, "")
+    assert "--overwrite" in again.stderr
+    assert "dense, Q = 36, mirrored" in vgg("evaluate", folder, "--model", model, "--protocol", "dense").stdout
