@@ -1,33 +1,40 @@
 """Architectures as data. Standard library only."""
 
-from vggnet.architecture.catalog import Variation, build, canonical_name
+from vggnet.architecture.catalog import build, canonical_name
+from vggnet.architecture.file_format import resolve
 from vggnet.architecture.layers import (
     LRN,
+    AveragePool,
     BatchNorm,
     Conv,
     Dropout,
     FullyConnected,
     Layer,
     MaxPool,
+    Pool,
     ReLU,
     Shape,
     Window,
 )
 from vggnet.architecture.stack import Architecture
+from vggnet.architecture.variation import Variation
 
 __all__ = [
     "LRN",
     "Architecture",
+    "AveragePool",
     "BatchNorm",
     "Conv",
     "Dropout",
     "FullyConnected",
     "Layer",
     "MaxPool",
+    "Pool",
     "ReLU",
     "Shape",
     "Variation",
     "Window",
     "build",
     "canonical_name",
+    "resolve",
 ]

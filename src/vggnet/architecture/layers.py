@@ -1,15 +1,29 @@
 """The kinds of layer. Each knows the shape that it gives and the tensors that it holds."""
 
 from dataclasses import dataclass
+from math import inf
+from numbers import Real
 from typing import NamedTuple
 
 from vggnet.errors import VGGError
+
+LARGEST_NUMBER = 10**9
+
+
+def require_whole(what: str, value: object, least: int = 1) -> None:
+    if type(value) is not int or value < least:
+        raise VGGError(f"{what} must be a whole number of at least {least}, not {value!r}")
+    if value > LARGEST_NUMBER:
+        raise VGGError(f"{what} must be at most {LARGEST_NUMBER:,}")
 
 
 class Shape(NamedTuple):
     channels: int
     height: int
     width: int
+
+    def __str__(self) -> str:
+        return "x".join(map(str, self))
 
 
 @dataclass(frozen=True)
@@ -33,8 +47,13 @@ class Layer:
 
     def _require_whole(self, least: int, **fields: int) -> None:
         for field, value in fields.items():
-            if type(value) is not int or value < least:
-                raise VGGError(f"{self.name}: {field} must be a whole number of at least {least}, not {value!r}")
+            require_whole(f"{self.name}: {field}", value, least)
+
+    def _require_number(self, most: float = inf, **fields: object) -> None:
+        for field, value in fields.items():
+            if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) <= most:
+                bounds = "of at least 0" if most == inf else f"from 0 to {most}"
+                raise VGGError(f"{self.name}: {field} must be a number {bounds}, not {value!r}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,16 +85,23 @@ class Conv(Window):
     kernel: int = 3
     stride: int = 1
     padding: int = 1
+    groups: int = 1
+    """The channels are split into this many groups, and each filter sees only its own."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._require_whole(1, channels=self.channels)
+        self._require_whole(1, channels=self.channels, groups=self.groups)
 
     def output(self, shape: Shape) -> Shape:
         return super().output(shape)._replace(channels=self.channels)
 
     def parameters(self, inputs: int) -> dict[str, tuple[int, ...]]:
-        return {"weight": (self.channels, inputs, self.kernel, self.kernel), "bias": (self.channels,)}
+        if inputs % self.groups or self.channels % self.groups:
+            raise VGGError(
+                f"{self.name}: {self.groups} groups must divide both its {inputs} input "
+                f"and its {self.channels} output channels"
+            )
+        return {"weight": (self.channels, inputs // self.groups, self.kernel, self.kernel), "bias": (self.channels,)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,15 +113,41 @@ class FullyConnected(Conv):
 
 
 @dataclass(frozen=True, kw_only=True)
-class MaxPool(Window):
+class Pool(Window):
     kernel: int = 2
     stride: int = 2
     padding: int = 0
+    round_up: bool = False
+    """Whether a last window may hang over the edge, as in Caffe."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.padding > self.kernel // 2:
             raise VGGError(f"{self.name}: padding must be at most half the kernel, not {self.padding}")
+        if not isinstance(self.round_up, bool):
+            raise VGGError(f"{self.name}: round_up must be true or false, not {self.round_up!r}")
+
+    def output_side(self, side: int) -> int:
+        if not self.round_up:
+            return super().output_side(side)
+        starting_inside = (side + self.padding - 1) // self.stride + 1
+        return min(super().output_side(side + self.stride - 1), starting_inside)
+
+    def smallest_input(self, output_side: int) -> int:
+        whole_windows = super().smallest_input(output_side)
+        if not self.round_up:
+            return whole_windows
+        return max(1, whole_windows - self.stride + 1, (output_side - 1) * self.stride - self.padding + 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MaxPool(Pool):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class AveragePool(Pool):
+    """Padding counts as zeros in the mean."""
 
 
 @dataclass(frozen=True)
@@ -106,6 +158,10 @@ class ReLU(Layer):
 @dataclass(frozen=True, kw_only=True)
 class BatchNorm(Layer):
     epsilon: float = 1e-5
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_number(epsilon=self.epsilon)
 
     def parameters(self, inputs: int) -> dict[str, tuple[int, ...]]:
         return {"weight": (inputs,), "bias": (inputs,)}
@@ -126,19 +182,26 @@ class LRN(Layer):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require_whole(1, size=self.size)
+        self._require_number(k=self.k, alpha=self.alpha, beta=self.beta)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Dropout(Layer):
     rate: float = 0.5
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_number(1, rate=self.rate)
+
 
 KINDS: dict[str, type[Layer]] = {
     "conv": Conv,
     "fc": FullyConnected,
     "max_pool": MaxPool,
+    "average_pool": AveragePool,
     "relu": ReLU,
     "batch_norm": BatchNorm,
     "lrn": LRN,
     "dropout": Dropout,
 }
+KIND_NAMES = {kind: name for name, kind in KINDS.items()}

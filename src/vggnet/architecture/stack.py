@@ -7,8 +7,21 @@ from functools import cached_property
 from math import prod
 from typing import Any, Self
 
-from vggnet.architecture.layers import KINDS, Conv, FullyConnected, Layer, Shape, Window
+from vggnet.architecture.layers import (
+    KIND_NAMES,
+    KINDS,
+    LARGEST_NUMBER,
+    Conv,
+    FullyConnected,
+    Layer,
+    Pool,
+    Shape,
+    Window,
+    require_whole,
+)
 from vggnet.errors import VGGError
+
+MOST_LAYERS = 2000
 
 
 @dataclass(frozen=True)
@@ -20,11 +33,21 @@ class Architecture:
     size: int = 224
 
     def __post_init__(self) -> None:
+        if not (isinstance(self.name, str) and self.name.isprintable()):
+            raise VGGError(f"{self.name!r} cannot name an architecture: use one line of text")
+        require_whole("size", self.size)
         if not self.layers:
             raise VGGError(f"{self.name} has no layers")
+        check_depth(len(self.layers))
         name, count = Counter(self.names).most_common(1)[0]
         if count > 1:
             raise VGGError(f"{count} layers are named {name}: give each its own name")
+        stride = 1
+        for layer in self.layers:
+            layer.parameters(self.input_channels[layer.name])  # raises if its groups do not fit
+            stride *= layer.stride if isinstance(layer, Window) else 1
+            if stride > LARGEST_NUMBER:
+                raise VGGError(f"{layer.name}: the strides so far multiply to more than {LARGEST_NUMBER:,}")
         self.check_input(Shape(3, self.size, self.size), self.layers)
 
     @cached_property
@@ -47,8 +70,30 @@ class Architecture:
         return self.layers[next(starts, len(self.layers)) :]
 
     @property
+    def trunk_layers(self) -> tuple[Layer, ...]:
+        return self.layers[: len(self.layers) - len(self.head)]
+
+    @property
     def trunk(self) -> Self:
-        return replace(self, layers=self.layers[: len(self.layers) - len(self.head)])
+        return replace(self, layers=self.trunk_layers)
+
+    @cached_property
+    def blocks(self) -> tuple[tuple[Layer, ...], ...]:
+        """The trunk in parts. A part begins with a convolution that follows a pool or has a stride."""
+        blocks: list[list[Layer]] = []
+        pooled = False
+        for layer in self.trunk_layers:
+            if not blocks or (isinstance(layer, Conv) and (pooled or layer.stride > 1)):
+                blocks.append([])
+                pooled = False
+            blocks[-1].append(layer)
+            pooled |= isinstance(layer, Pool)
+        return tuple(map(tuple, blocks))
+
+    @property
+    def output_conv(self) -> Conv | None:
+        """The head's last layer with filters, which has one for each class."""
+        return next((layer for layer in reversed(self.head) if isinstance(layer, Conv)), None)
 
     @property
     def score_layer(self) -> str:
@@ -104,22 +149,40 @@ class Architecture:
     @staticmethod
     def check_input(shape: Shape, layers: Sequence[Layer]) -> None:
         side = smallest_input(layers)
-        if shape.height < side or shape.width < side:
-            raise VGGError(
-                f"an input of {shape.height}x{shape.width} is too small for {layers[-1].name}, "
-                f"which needs at least {side}x{side}"
-            )
+        if shape.height >= side and shape.width >= side:
+            return
+        message = f"an input of {shape.height}x{shape.width} is too small for {layers[-1].name}"
+        message += f", which needs at least {side}x{side}"
+        for layer in layers:
+            if isinstance(layer, Window) and min(shape[1:]) < layer.smallest_input(1):
+                message += f": {layer.name}'s {layer.kernel}x{layer.kernel} window gets {shape.height}x{shape.width}"
+                break
+            shape = layer.output(shape)
+        raise VGGError(message)
 
     def to_data(self) -> dict[str, Any]:
         """A form for JSON."""
-        kind_names = {kind: name for name, kind in KINDS.items()}
-        layers = [{"kind": kind_names[type(layer)], **asdict(layer)} for layer in self.layers]
+        layers = [{"kind": KIND_NAMES[type(layer)], **asdict(layer)} for layer in self.layers]
         return {"name": self.name, "size": self.size, "layers": layers}
 
     @classmethod
     def from_data(cls, data: Mapping[str, Any]) -> Self:
         layers = (dict(layer) for layer in data["layers"])
         return cls(data["name"], tuple(KINDS[layer.pop("kind")](**layer) for layer in layers), data["size"])
+
+
+def check_depth(count: int) -> None:
+    if count > MOST_LAYERS:
+        raise VGGError(f"an architecture has at most {MOST_LAYERS:,} layers, counting each ReLU and pool")
+
+
+def covering(layer: Window, before: Sequence[Layer], size: int) -> Window:
+    """`layer` with a window as large as the map that the layers `before` it make of a picture of this size."""
+    shape = Shape(3, size, size)
+    Architecture.check_input(shape, before)
+    for earlier in before:
+        shape = earlier.output(shape)
+    return replace(layer, kernel=shape.height)
 
 
 def smallest_input(layers: Sequence[Layer]) -> int:

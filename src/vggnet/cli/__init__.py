@@ -9,11 +9,13 @@ from typing import Annotated
 import typer
 
 from vggnet.cli.classify import classify
+from vggnet.cli.describe import describe
 from vggnet.cli.output import complain
 from vggnet.errors import VGGError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(classify)
+app.command()(describe)
 
 
 @app.callback(invoke_without_command=True)

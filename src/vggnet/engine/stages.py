@@ -3,7 +3,8 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 
-from vggnet.architecture import LRN, BatchNorm, Conv, Dropout, Layer, MaxPool, ReLU, Shape
+from vggnet.architecture import LRN, AveragePool, BatchNorm, Conv, Dropout, Layer, MaxPool, ReLU, Shape
+from vggnet.errors import VGGError
 
 
 @dataclass(frozen=True)
@@ -28,9 +29,22 @@ def fuse(layers: Sequence[Layer], wanted: Collection[str], absorbs: Callable[[Co
     """The fewest stages such that each `wanted` layer ends one. A pool joins a convolution that `absorbs` it."""
     stages: list[Stage] = []
     for layer in layers:
+        if missing := _missing_kernel(layer):
+            raise VGGError(f"the engine cannot run {layer.name}, {missing}: use the PyTorch module, unfrozen")
         joins = stages and stages[-1].name not in wanted and _can_follow(stages[-1], layer, absorbs)
         stages.append(_extended(stages.pop() if joins else Stage(layer.name), layer))
     return stages
+
+
+def _missing_kernel(layer: Layer) -> str | None:
+    match layer:
+        case Conv(groups=groups) if groups > 1:
+            return "a convolution in groups"
+        case MaxPool(round_up=True):
+            return "a pool that rounds up"
+        case AveragePool():
+            return "an average pool"
+    return None
 
 
 def _can_follow(stage: Stage, layer: Layer, absorbs: Callable[[Conv, MaxPool], bool]) -> bool:

@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 from torch.nn import functional
 
-from vggnet.architecture import LRN, BatchNorm, Conv, Dropout, FullyConnected, Layer, MaxPool, ReLU
+from vggnet.architecture import LRN, AveragePool, BatchNorm, Conv, Dropout, FullyConnected, Layer, MaxPool, ReLU
 from vggnet.errors import VGGError
 
 
@@ -11,7 +11,7 @@ class HeadConv2d(nn.Conv2d):
     """A convolution that is a plain matrix product where its kernel covers the input, which is much quicker."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if input.shape[2:] != self.kernel_size or self.padding != (0, 0):
+        if input.shape[2:] != self.kernel_size or self.padding != (0, 0) or self.groups != 1:
             return super().forward(input)
         return functional.linear(input.flatten(1), self.weight.flatten(1), self.bias)[:, :, None, None]
 
@@ -20,9 +20,11 @@ def to_module(layer: Layer, inputs: int) -> nn.Module:
     match layer:
         case Conv():
             kind = HeadConv2d if isinstance(layer, FullyConnected) else nn.Conv2d
-            return kind(inputs, layer.channels, layer.kernel, layer.stride, layer.padding)
+            return kind(inputs, layer.channels, layer.kernel, layer.stride, layer.padding, groups=layer.groups)
         case MaxPool():
-            return nn.MaxPool2d(layer.kernel, layer.stride, layer.padding)
+            return nn.MaxPool2d(layer.kernel, layer.stride, layer.padding, ceil_mode=layer.round_up)
+        case AveragePool():
+            return nn.AvgPool2d(layer.kernel, layer.stride, layer.padding, ceil_mode=layer.round_up)
         case BatchNorm():
             return nn.BatchNorm2d(inputs, layer.epsilon)
         case ReLU():
@@ -38,10 +40,13 @@ def to_layer(name: str, module: nn.Module, in_head: bool) -> Layer:
     """What a module is now, since its owner may have changed or replaced it."""
     if type(module).__module__.startswith(("torch.nn.", __name__)):  # a subclass could compute anything
         match module:
-            case nn.Conv2d(dilation=(1, 1), groups=1, padding_mode="zeros", bias=Tensor()) if window := _window(module):
-                return (FullyConnected if in_head else Conv)(name, channels=module.out_channels, **window)
-            case nn.MaxPool2d(dilation=1, ceil_mode=False) if window := _window(module):
-                return MaxPool(name, **window)
+            case nn.Conv2d(dilation=(1, 1), padding_mode="zeros", bias=Tensor()) if window := _window(module):
+                kind = FullyConnected if in_head else Conv
+                return kind(name, channels=module.out_channels, groups=module.groups, **window)
+            case nn.MaxPool2d(dilation=1) if window := _window(module):
+                return MaxPool(name, round_up=module.ceil_mode, **window)
+            case nn.AvgPool2d(count_include_pad=True, divisor_override=None) if window := _window(module):
+                return AveragePool(name, round_up=module.ceil_mode, **window)
             case nn.BatchNorm2d(affine=True, track_running_stats=True):
                 return BatchNorm(name, epsilon=module.eps)
             case nn.ReLU():
@@ -53,7 +58,7 @@ def to_layer(name: str, module: nn.Module, in_head: bool) -> Layer:
     raise VGGError(f"{name} is now {' '.join(repr(module).split())}, which can be neither saved nor frozen")
 
 
-def _window(module: nn.Conv2d | nn.MaxPool2d) -> dict[str, int] | None:
+def _window(module: nn.Conv2d | nn.MaxPool2d | nn.AvgPool2d) -> dict[str, int] | None:
     """The module's geometry, if it is square."""
     window = {}
     for field, value in {"kernel": module.kernel_size, "stride": module.stride, "padding": module.padding}.items():

@@ -1,0 +1,108 @@
+"""One layer's formulas, worked with its own numbers."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from vggnet.analysis.sheet import Sheet
+from vggnet.analysis.text import Report, notes, paragraphs
+from vggnet.architecture import BatchNorm, Conv, Layer, Pool, Window
+from vggnet.architecture.layers import KIND_NAMES
+
+
+class Formula(NamedTuple):
+    quantity: str
+    symbols: str
+    numbers: str
+    """The same with the layer's numbers, or nothing where there is no arithmetic."""
+    value: int
+
+    def __str__(self) -> str:
+        steps = (
+            (self.symbols, self.numbers, f"{self.value:,}") if self.numbers else (f"{self.value:,}, {self.symbols}",)
+        )
+        return "\n  = ".join([self.quantity, *steps])
+
+
+class Explanation(Report):
+    def __init__(self, sheet: Sheet, name: str) -> None:
+        self._sheet, self.layer = sheet, sheet.layer(name)
+        self._before, self._cost = sheet.before(name), sheet[name]
+        self.formulas = (*self._output(), self._parameters(), *self._compute(), *self._field())
+
+    def to_data(self) -> dict[str, Any]:
+        formulas = [formula._asdict() for formula in self.formulas]
+        return self._cost.to_data() | {"input": list(self._before.output), "formulas": formulas}
+
+    def __str__(self) -> str:
+        sheet, cost = self._sheet, self._cost
+        return paragraphs(
+            notes(
+                f"{cost.name} of {sheet.title} at {sheet.setting}",
+                _in_words(self.layer),
+                f"It takes {self._before.output} from {self._before.name} and gives {cost.output}.",
+            ),
+            *map(str, self.formulas),
+            notes(
+                f"One output depends on {cost.receptive_field}x{cost.receptive_field} pixels, which "
+                f"{'covers' if cost.covers_input else 'does not cover'} the input."
+            ),
+        )
+
+    def _output(self) -> Iterator[Formula]:
+        layer, given, made = self.layer, self._before.output, self._cost.output
+        square = given.height == given.width
+        for name, axis in {"side": 1}.items() if square else {"height": 1, "width": 2}.items():
+            if not isinstance(layer, Window):
+                yield Formula(f"output {name}", "the same as its input's", "", made[axis])
+                continue
+            rounds_up = isinstance(layer, Pool) and layer.round_up
+            rounding = "ceil" if rounds_up else "floor"
+            symbols = f"{rounding}(({name} + 2 * padding - kernel) / stride) + 1"
+            numbers = f"{rounding}(({given[axis]} + 2 * {layer.padding} - {layer.kernel}) / {layer.stride}) + 1"
+            if rounds_up and made[axis] * layer.stride < given[axis] + 2 * layer.padding - layer.kernel + layer.stride:
+                symbols, numbers = f"{symbols} - a window past the edge", f"{numbers} - 1"
+            yield Formula(f"output {name}", symbols, numbers, made[axis])
+
+    def _parameters(self) -> Formula:
+        layer, count = self.layer, self._cost.parameters
+        if isinstance(layer, Conv):
+            symbols, numbers = self._filter(layer)
+            return Formula(
+                "parameters", f"({symbols} + 1 bias) * filters", f"({numbers} + 1) * {layer.channels}", count
+            )
+        if isinstance(layer, BatchNorm):
+            return Formula("parameters", "(1 scale + 1 shift) * channels", f"2 * {self._cost.output.channels}", count)
+        return Formula("parameters", "since it learns nothing", "", count)
+
+    def _compute(self) -> Iterator[Formula]:
+        if isinstance(self.layer, Conv):
+            symbols, numbers = self._filter(self.layer)
+            symbols += " * filters * positions"
+            numbers += " * {} * ({} * {})".format(*self._cost.output)
+            if self._sheet.batch > 1:
+                symbols, numbers = f"{symbols} * batch", f"{numbers} * {self._sheet.batch}"
+            yield Formula("multiply-accumulates (MACs)", symbols, numbers, self._cost.macs)
+            yield Formula("FLOPs", "2 * MACs", f"2 * {self._cost.macs:,}", self._cost.flops)
+
+    def _field(self) -> Iterator[Formula]:
+        before, cost = self._before, self._cost
+        kernel, stride = (self.layer.kernel, self.layer.stride) if isinstance(self.layer, Window) else (1, 1)
+        numbers = f"{before.receptive_field} + ({kernel} - 1) * {before.stride}"
+        yield Formula("receptive field", "field so far + (kernel - 1) * stride so far", numbers, cost.receptive_field)
+        yield Formula("stride in input pixels", "stride so far * stride", f"{before.stride} * {stride}", cost.stride)
+
+    def _filter(self, conv: Conv) -> tuple[str, str]:
+        """The number of weights in one filter, in symbols and in numbers."""
+        symbols = "kernel * kernel * input channels"
+        numbers = f"{conv.kernel} * {conv.kernel} * {self._before.output.channels}"
+        return (f"{symbols} / groups", f"{numbers} / {conv.groups}") if conv.groups > 1 else (symbols, numbers)
+
+
+def _in_words(layer: Layer) -> str:
+    kind = f"Kind: {KIND_NAMES[type(layer)]}"
+    if not isinstance(layer, Window):
+        return f"{kind}, which works on each position by itself."
+    window = f"{layer.kernel}x{layer.kernel}, stride {layer.stride}, padding {layer.padding}"
+    if isinstance(layer, Conv):
+        return f"{kind}, with {layer.channels} filters of {window}{f', in {layer.groups} groups' * (layer.groups > 1)}."
+    return f"{kind}, with a window of {window}."

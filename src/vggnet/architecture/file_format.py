@@ -1,0 +1,130 @@
+"""Architecture files: `Architecture.to_data` as JSON, in which names and most numbers may be left out."""
+
+import json
+import os
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, Unpack
+
+from vggnet.architecture.catalog import NAMES, build, canonical_name
+from vggnet.architecture.layers import KINDS, AveragePool, Layer, Window, require_whole
+from vggnet.architecture.stack import Architecture, check_depth, covering
+from vggnet.architecture.variation import Variation, vary
+from vggnet.errors import VGGError
+from vggnet.files import replacing
+
+MOST_BYTES = 1_000_000
+GLOBAL_POOL = "global_average_pool"
+FILE_KINDS = KINDS | {GLOBAL_POOL: AveragePool}
+PREFIXES = {"conv": "conv", "relu": "relu", "batch_norm": "bn", "lrn": "lrn", "dropout": "drop"}
+
+
+def resolve(source: str | os.PathLike[str] | Architecture, **variation: Unpack[Variation]) -> Architecture:
+    """The architecture that a name or an architecture file stands for, changed by the options in `Variation`."""
+    if isinstance(source, Architecture):
+        return vary(source, **variation)
+    if not isinstance(source, str | os.PathLike):
+        raise VGGError(f"expected a name, an architecture file or an Architecture, not {type(source).__name__}")
+    if isinstance(source, str) and canonical_name(source):
+        return build(source, **variation)
+    path = Path(source).expanduser()
+    if not source or not path.exists():
+        raise VGGError(
+            f"no architecture is named {str(source)!r}, and there is no such file: "
+            f"choose from {', '.join(NAMES)}, each also with _bn"
+        )
+    return vary(read(path), **variation)
+
+
+def write(architecture: Architecture, path: Path) -> None:
+    """One layer to a line, for editing by hand."""
+    layers = ",\n".join(f"    {json.dumps(layer)}" for layer in architecture.to_data()["layers"])
+    top = f'  "name": {json.dumps(architecture.name)},\n  "size": {architecture.size},'
+    with replacing(path) as draft:
+        draft.write_text(f'{{\n{top}\n  "layers": [\n{layers}\n  ]\n}}\n', "utf-8")
+
+
+def read(path: Path) -> Architecture:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MOST_BYTES + 1)
+        if len(content) > MOST_BYTES:
+            raise VGGError(f"an architecture file is JSON of at most {MOST_BYTES:,} bytes")
+        return _architecture(json.loads(content, object_pairs_hook=_without_repeats), path.stem)
+    except OSError as error:
+        raise VGGError(f"cannot read {path}: {error.strerror or error}") from error
+    except VGGError as error:
+        raise VGGError(f"{path}: {error}") from error
+    except json.JSONDecodeError as error:
+        raise VGGError(
+            f"{path} is not JSON at line {error.lineno}, column {error.colno} ({error.msg}): "
+            "use straight double quotes, no comments and no comma before a closing bracket"
+        ) from error
+    except (ValueError, RecursionError, OverflowError) as error:
+        raise VGGError(f"{path} is not an architecture file ({error}): save it as JSON in UTF-8") from error
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise VGGError(f"{key!r} is given {count} times within one pair of braces: keep one")
+    return dict(pairs)
+
+
+def _architecture(data: Any, default_name: str) -> Architecture:
+    if not (isinstance(data, dict) and isinstance(data.get("layers"), list)):
+        raise VGGError('it needs a list of layers, as in {"layers": [{"kind": "conv", "channels": 64}]}')
+    _check_keys("the file", data, ("name", "size", "layers"))
+    size, entries = data.get("size", 224), data["layers"]
+    require_whole("size", size)
+    check_depth(len(entries))
+    for number, entry in enumerate(entries, 1):
+        kind = entry.get("kind") if isinstance(entry, dict) else None
+        if not (isinstance(kind, str) and kind in FILE_KINDS):
+            raise VGGError(f'layer {number}, {json.dumps(entry)}, needs a "kind" from {", ".join(FILE_KINDS)}')
+    layers: list[Layer] = []
+    for entry, name in zip(entries, _default_names(entry["kind"] for entry in entries), strict=True):
+        layers.append(_layer({"name": name} | entry, layers, size))
+    return Architecture(data.get("name", default_name), tuple(layers), size)
+
+
+def _layer(entry: dict[str, Any], before: list[Layer], size: int) -> Layer:
+    kind = entry.pop("kind")
+    keys = ["name"] if kind == GLOBAL_POOL else [field.name for field in fields(FILE_KINDS[kind])]
+    _check_keys(entry["name"], entry, keys)
+    if "channels" in keys and "channels" not in entry:
+        raise VGGError(f'{entry["name"]} needs "channels", the number of its filters')
+    if kind == "conv" and isinstance(entry.get("kernel"), int):
+        entry.setdefault("padding", entry["kernel"] // 2)
+    if kind.endswith("pool"):
+        entry.setdefault("stride", 1 if kind == GLOBAL_POOL else entry.get("kernel", 2))
+    layer = FILE_KINDS[kind](**entry)
+    if isinstance(layer, Window) and kind in ("fc", GLOBAL_POOL) and "kernel" not in entry:
+        return covering(layer, before, size)
+    return layer
+
+
+def _default_names(kinds: Iterable[str]) -> Iterator[str]:
+    """As in the paper: conv2_1, relu2_1 and pool2 in the second block, and fc6 and relu6 after the fifth."""
+    stage, position, place = 1, 0, "0"
+    used: Counter[str] = Counter()
+    for kind in kinds:
+        if kind == "conv":
+            position += 1
+            place = f"{stage}_{position}"
+        if kind in PREFIXES:
+            name = PREFIXES[kind] + place
+        else:
+            stage += kind == "fc" and position > 0
+            stage, position, place = stage + 1, 0, str(stage)
+            name = ("fc" if kind == "fc" else "pool") + place
+        used[name] += 1
+        yield name if used[name] == 1 else f"{name}_again{used[name] - 1}"
+
+
+def _check_keys(owner: str, given: Collection[str], known: Collection[str]) -> None:
+    for key in given:
+        if key not in known:
+            raise VGGError(f"{owner} takes no {key!r}: choose from {', '.join(known)}")

@@ -1,0 +1,102 @@
+"""What if: changes to an architecture."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import zip_longest
+from typing import TypedDict, Unpack
+
+from vggnet.architecture.layers import AveragePool, BatchNorm, Conv, Dropout, FullyConnected, Layer, require_whole
+from vggnet.architecture.stack import Architecture, covering
+from vggnet.errors import VGGError
+
+
+class Changes(TypedDict, total=False):
+    """What can change in the layers."""
+
+    classes: int
+    """The number of outputs; 1000."""
+    batch_norm: bool
+    """Batch norm after each convolution, as with the suffix `_bn`."""
+    width: float
+    """A factor on the channel counts of the trunk and the head; 1."""
+    blocks: Sequence[int]
+    """The number of convolutions in each block of a VGG."""
+    kernel: int
+    """The side of the filters in the convolutions that keep their map's size. Those of 1x1 stay."""
+    hidden: int
+    """The channels of fc6 and fc7; 4096 times `width`."""
+    dropout: float
+    """The rate after fc6 and fc7; 0.5."""
+    head: bool
+    """False for the trunk alone."""
+
+
+class Variation(Changes, total=False):
+    """What `build` and `resolve` can change."""
+
+    size: int
+    """The side of a training picture, which sets fc6's kernel; 224."""
+
+
+def vary(architecture: Architecture, **variation: Unpack[Variation]) -> Architecture:
+    _check(architecture, variation)
+    if not variation.get("head", True):
+        architecture = architecture.trunk
+    name, size = architecture.name, variation.get("size", architecture.size)
+    layers = [_changed(layer, layer is architecture.output_conv, variation) for layer in architecture.layers]
+    if size != architecture.size and (index := _covering_index(architecture)) is not None:
+        window = layers[index]
+        assert isinstance(window, FullyConnected | AveragePool)
+        layers[index] = covering(window, layers[:index], size)
+    if "batch_norm" in variation:
+        name = name.removesuffix("_bn") + "_bn" * variation["batch_norm"]
+        plain = (layer for layer in layers if not isinstance(layer, BatchNorm))
+        layers = list(_with_batch_norm(layers) if variation["batch_norm"] else plain)
+    return Architecture(name, tuple(layers), size)
+
+
+def _check(architecture: Architecture, variation: Variation) -> None:
+    if unknown := variation.keys() - Variation.__optional_keys__:
+        raise VGGError(f"{min(unknown)} is not an option: choose from {', '.join(Variation.__annotations__)}")
+    if "blocks" in variation:
+        raise VGGError(f"blocks changes a VGG given by name: add layers to {architecture.name} in an architecture file")
+    width = variation.get("width", 1)
+    if not (isinstance(width, int | float) and 0 < width <= 16):
+        raise VGGError(f"width is a factor on the paper's channel counts, above 0 and at most 16, not {width!r}")
+    require_whole("size", variation.get("size", 1))
+    if "classes" in variation and not architecture.head:
+        raise VGGError(f"{architecture.name} is a trunk, so it has no classes: add an fc layer")
+
+
+def _changed(layer: Layer, gives_classes: bool, variation: Variation) -> Layer:
+    if isinstance(layer, Dropout):
+        return replace(layer, rate=variation.get("dropout", layer.rate))
+    if not isinstance(layer, Conv):
+        return layer
+    if gives_classes:
+        return replace(layer, channels=variation.get("classes", layer.channels))
+    channels = max(1, round(layer.channels * variation.get("width", 1)))
+    if isinstance(layer, FullyConnected):
+        return replace(layer, channels=variation.get("hidden", channels))
+    if "kernel" in variation and layer.stride == 1 and 1 < layer.kernel == 2 * layer.padding + 1:
+        kernel = variation["kernel"]
+        require_whole(f"{layer.name}: kernel", kernel)
+        if kernel % 2 == 0:
+            raise VGGError(f"{layer.name}: no padding keeps the map's size with a kernel of {kernel}: use an odd one")
+        return replace(layer, channels=channels, kernel=kernel, padding=kernel // 2)
+    return replace(layer, channels=channels)
+
+
+def _covering_index(architecture: Architecture) -> int | None:
+    """The layer that reduces the last map to one position, and so has to follow the training size."""
+    for index, (layer, shape) in enumerate(zip(architecture.layers, architecture.shapes().values(), strict=True)):
+        if isinstance(layer, FullyConnected | AveragePool) and shape.height == 1 and not layer.padding:
+            return index
+    return None
+
+
+def _with_batch_norm(layers: Sequence[Layer]) -> Iterator[Layer]:
+    for layer, following in zip_longest(layers, layers[1:]):
+        yield layer
+        if type(layer) is Conv and not isinstance(following, BatchNorm):
+            yield BatchNorm("bn" + (layer.name[4:] if layer.name.startswith("conv") else f"_{layer.name}"))

@@ -1,0 +1,187 @@
+"""`vgg describe`."""
+
+import json
+from collections.abc import Iterator
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Option
+
+from vggnet.cli.output import complain, progress, show
+from vggnet.errors import PictureError, VGGError
+
+if TYPE_CHECKING:
+    from vggnet.analysis.text import Report
+    from vggnet.images import Picture
+
+
+class View(StrEnum):
+    architecture = "architecture"
+    costs = "costs"
+    field = "field"
+
+
+# The options that each report can use, beside --json. Any other would be ignored, so it is refused.
+CHANGES = {"blocks", "width", "kernel", "batch_norm", "classes", "hidden", "train_size"}
+SUBJECT = {"model", "size", "trunk", *CHANGES}
+MEASURED = {*SUBJECT, "batch", "dtype", "save", "overwrite"}
+USABLE = {
+    "small_filters": {"kernel"},
+    "family": SUBJECT,
+    "effective": {"model", "layer", "plot", "overwrite"},
+    "explain": MEASURED,
+    "against": {*MEASURED, "plot", "view"},
+    "model": {*MEASURED, "plot", "view", "memory"},
+}
+
+
+def describe(
+    context: typer.Context,
+    model: Annotated[
+        str | None,
+        typer.Argument(
+            help="A name such as vgg19, E or alexnet, an architecture file or a saved model. By default, vgg16."
+        ),
+    ] = None,
+    against: Annotated[str | None, Option(metavar="MODEL", help="Show what changes from this one.")] = None,
+    explain: Annotated[str | None, Option(metavar="LAYER", help="Work through one layer's formulas.")] = None,
+    memory: Annotated[bool, Option("--memory", help="Show each layer's memory in place of its compute.")] = False,
+    family: Annotated[bool, Option("--family", help="Set A to E beside their relatives.")] = False,
+    small_filters: Annotated[bool, Option("--small-filters", help="Set stacks of 3x3 against large filters.")] = False,
+    size: Annotated[str | None, Option(metavar="N|HxW", help="The input. The layers stay as they are.")] = None,
+    batch: Annotated[int | None, Option(metavar="N", help="Pictures at once. By default, 1.")] = None,
+    dtype: Annotated[
+        str | None, Option(metavar="TYPE", help="float32 (the default), float64, float16, bfloat16 or int8.")
+    ] = None,
+    blocks: Annotated[str | None, Option(metavar="N,N,...", help="What if: convolutions in each block.")] = None,
+    width: Annotated[float | None, Option(metavar="FACTOR", help="What if: a factor on the channels.")] = None,
+    kernel: Annotated[int | None, Option(metavar="N", help="What if: the filters' side.")] = None,
+    batch_norm: Annotated[bool, Option("--batch-norm", help="What if: batch norm after each convolution.")] = False,
+    classes: Annotated[int | None, Option(metavar="N", help="What if: the number of classes.")] = None,
+    hidden: Annotated[int | None, Option(metavar="N", help="What if: the channels of fc6 and fc7.")] = None,
+    train_size: Annotated[int | None, Option(metavar="N", help="What if: fc6 is fitted to this input.")] = None,
+    trunk: Annotated[bool, Option("--trunk", help="Leave out the head.")] = False,
+    effective: Annotated[
+        list[Path] | None,
+        Option(
+            metavar="PHOTOS",
+            help="Measure the weights' effective receptive field on a photo or folder; repeatable.",
+            readable=False,
+        ),
+    ] = None,
+    layer: Annotated[list[str] | None, Option(metavar="NAME", help="A layer for --effective; repeatable.")] = None,
+    plot: Annotated[Path | None, Option(metavar="FILE", help="Draw a picture: .png, .svg or .pdf.")] = None,
+    view: Annotated[View | None, Option(help="What --plot draws. By default, the architecture.")] = None,
+    save: Annotated[Path | None, Option(metavar="FILE", help="Write the architecture file, as .json.")] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace files that exist.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON document.")] = False,
+) -> None:
+    """Give an architecture's exact costs, or compare two."""
+    from vggnet import analysis
+    from vggnet.architecture import file_format
+
+    given = {
+        name: value
+        for name, value in context.params.items()
+        if value is not None and value is not False and value != ()
+    }
+    _check_options(set(given) - {"as_json"})
+    _check_outputs(plot, save, overwrite)
+    if small_filters:
+        return _show(analysis.small_filters() if kernel is None else analysis.small_filters([kernel]), as_json)
+    model = "vgg16" if model is None else model
+    if effective:
+        return _effective(model, effective, layer or [], plot, as_json)
+
+    options: dict[str, Any] = {name: value for name, value in given.items() if name in {*CHANGES, "batch", "dtype"}}
+    if blocks is not None:
+        options["blocks"] = _numbers(blocks, ",", "--blocks takes a count for each block, as in 3,3,4,3,3")
+    sides = (
+        None
+        if size is None
+        else _numbers(size.lower(), "x", "--size takes a side, or a height and a width as in 480x640", most=2)
+    )
+    sides = sides and [sides[0], sides[-1]]
+    description = analysis.describe(model, size=sides, head=not trunk, **options)
+    if family:
+        return _show(analysis.family(*[description] * bool(SUBJECT & given.keys())), as_json)
+
+    compared = description if against is None else description.against(against, size=sides)
+    report = compared if explain is None else description.explain(explain)
+    if plot:
+        from vggnet import plots
+
+        draw = {View.costs: plots.costs, View.field: plots.receptive_field}.get(
+            view or View.architecture, plots.architecture
+        )
+        plots.save(draw(compared), plot)
+    if save:
+        file_format.write(description.architecture, save)
+    return show(description.table(memory=True)) if memory and not as_json else _show(report, as_json)
+
+
+def _effective(model: str, paths: list[Path], layers: list[str], plot: Path | None, as_json: bool) -> None:
+    from vggnet import images
+
+    images.configure_pillow()
+    files = images.find(paths)
+    if not files:
+        raise VGGError(f"there are no pictures in {', '.join(map(str, paths))}")
+
+    from vggnet.effective_field import effective_fields
+
+    def readable() -> "Iterator[Picture]":
+        for path in progress(files, len(files)):
+            try:
+                yield images.read(path)
+            except PictureError as error:
+                complain(f"{path}: {error}")
+
+    measured = effective_fields(model, readable(), layers)
+    if plot:
+        from vggnet import plots
+
+        plots.save(plots.effective_field(measured), plot)
+    _show(measured, as_json)
+    if measured.photos < len(files):
+        raise typer.Exit(1)
+
+
+def _show(report: "Report", as_json: bool) -> None:
+    show(json.dumps(report.to_data(), indent=2) if as_json else str(report))
+
+
+def _check_options(given: set[str]) -> None:
+    for dependent, needed in (("view", "plot"), ("layer", "effective")):
+        if dependent in given and needed not in given:
+            raise VGGError(f"{_flag(dependent)} needs {_flag(needed)}")
+    report = next((name for name in USABLE if name in given), "model")
+    if unused := given - USABLE[report] - {report}:
+        raise VGGError(f"{_flag(min(unused))} does not go with {_flag(report)}: leave one out")
+
+
+def _flag(name: str) -> str:
+    return "a model" if name == "model" else "--" + name.replace("_", "-")
+
+
+def _check_outputs(plot: Path | None, save: Path | None, overwrite: bool) -> None:
+    if plot:
+        from vggnet.plots.slide import check_format
+
+        check_format(plot)
+    if save and save.suffix.lower() != ".json":
+        raise VGGError(f"--save writes an architecture file, without weights: end the name {save} with .json")
+    for path in filter(None, (plot, save)):
+        if path.exists() and not overwrite:
+            raise VGGError(f"{path} exists: give another name, or --overwrite")
+        if not path.parent.is_dir():
+            raise VGGError(f"cannot write {path}: there is no folder {path.parent}")
+
+
+def _numbers(text: str, separator: str, usage: str, most: int = -1) -> list[int]:
+    try:
+        return [int(part) for part in text.split(separator, max(most - 1, -1))]
+    except ValueError:
+        raise VGGError(f"{usage}, not {text!r}") from None
