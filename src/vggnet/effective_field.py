@@ -2,13 +2,11 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from os import PathLike
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from PIL.Image import Image
 
 from vggnet import images
 from vggnet.analysis import Description, describe
@@ -113,7 +111,8 @@ def effective_fields(
 
 
 def _each(photos: Any) -> Iterable[Picture]:
-    return [photos] if isinstance(photos, str | PathLike | Image | np.ndarray) else photos
+    several = isinstance(photos, Iterable) and not isinstance(photos, str) and getattr(photos, "ndim", 4) == 4
+    return photos if several else [photos]
 
 
 def _last_convs(architecture: Architecture) -> list[str]:

@@ -1,15 +1,17 @@
 """Costs and the receptive field, layer by layer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import zip_longest
 from typing import Any
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from vggnet.analysis import Comparison, Cost
 from vggnet.analysis.sheet import Sheet
 from vggnet.analysis.text import brief, share
-from vggnet.plots.slide import BLUE, GREY, ORANGE, WIDTH, heading, legend, painted, slide, subject
+from vggnet.plots.slide import BLUE, GREY, INK, ORANGE, WIDTH, heading, legend, painted, slide, subject
 
 QUANTITIES: dict[str, tuple[Callable[[Cost], int], str]] = {
     "Parameters": (lambda cost: cost.parameters, ""),
@@ -45,39 +47,46 @@ def costs(report: Sheet | Comparison) -> Figure:
 def receptive_field(report: Sheet | Comparison) -> Figure:
     """How much of the input each convolution sees."""
     sheet = subject(report)
-    curves = [(sheet, BLUE, 9), *([(report.before, ORANGE, -20)] if isinstance(report, Comparison) else [])]
-    longest = max(len(one.trunk_convs) for one, _, _ in curves)
+    sheets = (sheet, report.before) if isinstance(report, Comparison) else (sheet,)
+    curves = [[cost.receptive_field for cost in one.trunk_convs] for one in sheets]
+    depths = range(1, max(map(len, curves)) + 1)
     subtitle = "The side of the square of input pixels on which one output of each convolution depends"
-    with slide(f"{heading(report)}: receptive field by depth", subtitle, _width(longest)) as figure:
+    with slide(f"{heading(report)}: receptive field by depth", subtitle, _width(len(depths))) as figure:
         axes = figure.subplots()
-        for one, colour, lift in curves:
-            convs = one.trunk_convs
-            fields = [cost.receptive_field for cost in convs]
+        for one, fields, colour, marker in zip(sheets, curves, (BLUE, ORANGE), ("o-", "s--"), strict=False):
             axes.plot(
-                range(1, len(convs) + 1), fields, "o-", color=colour, lw=2.5, ms=8, label=one.title, zorder=lift + 30
+                depths[: len(fields)],
+                fields,
+                marker,
+                color=colour,
+                lw=2.5,
+                ms=9 - 3 * (one is not sheet),
+                label=one.title,
             )
-            for depth, field in enumerate(fields, 1):
-                axes.annotate(
-                    str(field),
-                    (depth, field),
-                    (0, lift),
-                    textcoords="offset points",
-                    ha="center",
-                    color=colour,
-                    weight="bold",
-                )
+        for depth, fields_here in zip(depths, zip_longest(*curves), strict=True):
+            _label_points(axes, depth, fields_here)
         side = max(sheet.input[1:])
-        axes.axhline(side, color=GREY, linestyle="--")
+        axes.axhline(side, color=GREY, linestyle=":")
         axes.text(0.01, side, f"the input: {side} pixels\n", transform=axes.get_yaxis_transform(), va="center", size=14)
         axes.set_ylabel("receptive field in pixels")
-        axes.margins(y=0.1)
+        axes.margins(y=0.08)
         axes.grid(axis="y")
-        if len(curves) == 1:
-            axes.set_xticks(range(1, longest + 1), [cost.name for cost in sheet.trunk_convs], **SLANTED)
+        if len(sheets) == 1:
+            axes.set_xticks(depths, [cost.name for cost in sheet.trunk_convs], **SLANTED)
         else:
-            axes.set(xlabel="depth in weight layers", xticks=range(1, longest + 1))
+            axes.set(xlabel="depth in weight layers", xticks=depths)
             axes.legend(loc="lower right", fontsize=15)
     return figure
+
+
+def _label_points(axes: Axes, depth: int, fields: Sequence[int | None]) -> None:
+    """The higher value above its point and the lower one below, both clear of a rising line."""
+    for field in set(filter(None, fields)):
+        offset, side = ((0, 9), "right") if field == max(filter(None, fields)) else ((3, -18), "left")
+        colour = INK if fields.count(field) == len(fields) else (BLUE, ORANGE)[fields.index(field)]
+        axes.annotate(
+            str(field), (depth, field), offset, textcoords="offset points", ha=side, color=colour, weight="bold"
+        )
 
 
 def _width(layers: int) -> float:

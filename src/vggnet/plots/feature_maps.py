@@ -37,12 +37,12 @@ def architecture(report: Sheet | Comparison) -> Figure:
     stretch = min(max((WIDTH - spacing) / thickness, 0.8), 2.4)
     width = max(WIDTH, spacing + stretch * thickness)
 
-    facts = (
-        f"{sheet.depth} weight layers, {brief(sheet.parameters)} parameters, {brief(sheet.macs // sheet.batch)} MACs"
-    )
+    macs = sheet.macs // sheet.batch
+    facts = f"{sheet.depth} weight layers, {brief(sheet.parameters)} parameters, {brief(macs)} MACs."
     with slide(
-        heading(report), f"{facts}. Above: each map's height and width. Inside brackets: the window.", width
+        heading(report), f"{facts} Above each output: its size. Below: layer, window, channels.", width
     ) as figure:
+        figure.set_layout_engine("none")
         axes = figure.add_axes((0, 0, 1, 1), xlim=(0, width), ylim=(0, HEIGHT))
         axes.set_axis_off()
         x = (width - spacing - stretch * thickness) / 2 + MARGIN
@@ -50,28 +50,15 @@ def architecture(report: Sheet | Comparison) -> Figure:
             shape = run[0][0].output
             height, far = length(shape.height), length(shape.width) * SLANT
             start, bottom = x, AXIS - (height + far[1]) / 2
-            for cost, (_, colour) in run:
+            for cost, kind in run:
                 step = stretch * _thickness(cost)
-                _box(axes, np.array([x, bottom]), step - 0.04, height, far, colour)
-                label = "input" if cost is boxes[0][0] else _label(sheet, cost)
-                axes.text(
-                    x + step / 2 - 0.01,
-                    bottom - 0.1,
-                    f"{label}  {cost.output.channels}",
-                    rotation=90,
-                    ha="center",
-                    va="top",
-                    size=12,
-                )
+                _box(axes, np.array([x, bottom]), step - 0.04, height, far, kind[1])
+                label = f"{'input' if kind is INPUT else _label(sheet, cost)}, {cost.output.channels}"
+                size = min(12, 270 / len(label))
+                axes.text(x + step / 2 - 0.01, bottom - 0.1, label, rotation=90, ha="center", va="top", size=size)
                 x += step
-            axes.text(
-                (start + x) / 2 + far[0],
-                bottom + height + far[1] + 0.1,
-                f"{shape.height}{TIMES}{shape.width}",
-                ha="center",
-                size=14,
-                weight="bold",
-            )
+            above = (start + x) / 2 + far[0] - 0.03, bottom + height + far[1] + 0.1
+            axes.text(*above, f"{shape.height}{TIMES}{shape.width}", ha="center", size=14, weight="bold")
             x += far[0] + GAP
         legend(figure, (kind for _, kind in boxes))
     return figure
@@ -83,7 +70,7 @@ def _thickness(cost: Cost) -> float:
 
 def _label(sheet: Sheet, cost: Cost) -> str:
     layer = sheet.layer(cost.name)
-    return f"{cost.name} ({layer.kernel}{TIMES}{layer.kernel})" if isinstance(layer, Window) else cost.name
+    return f"{cost.name}, {layer.kernel}{TIMES}{layer.kernel}" if isinstance(layer, Window) else cost.name
 
 
 def _box(axes: Axes, corner: np.ndarray, thickness: float, height: float, far: np.ndarray, colour: str) -> None:

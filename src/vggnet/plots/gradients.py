@@ -2,11 +2,14 @@
 
 from typing import TYPE_CHECKING
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Rectangle
+from numpy.typing import NDArray
 
+from vggnet.images import centre_crop
 from vggnet.plots.slide import ORANGE, WIDTH, slide
 
 if TYPE_CHECKING:
@@ -25,9 +28,10 @@ def effective_field(measured: "EffectiveFields") -> Figure:
     with slide(title, subtitle, max(WIDTH, 2.2 * len(measured.fields))) as figure:
         columns = figure.subplots(2, len(measured.fields), squeeze=False).T
         for (above, below), field in zip(columns, measured.fields, strict=True):
-            for axes, picture in ((above, measured.example), (below, field.influence)):
+            brightest = np.quantile(field.influence, 0.995) or None  # one outlier would leave the rest dark
+            for axes, picture in ((above, _spotlit(measured.example, field.theoretical)), (below, field.influence)):
                 edge = len(picture) / 2
-                axes.imshow(picture, cmap="magma", vmin=0, extent=(-edge, edge, -edge, edge), interpolation="auto")
+                axes.imshow(picture, cmap="magma", vmin=0, vmax=brightest, extent=(-edge, edge, -edge, edge))
                 axes.set_axis_off()
                 _square(axes, field.theoretical, ORANGE, "-")
                 _square(axes, field.effective, CYAN, "--")
@@ -39,6 +43,13 @@ def effective_field(measured: "EffectiveFields") -> Figure:
         ]
         figure.legend(handles=keys, loc="outside lower center", ncols=2, fontsize=15)
     return figure
+
+
+def _spotlit(photo: NDArray[np.uint8], side: int) -> NDArray[np.uint8]:
+    """The photo, dimmed outside its central square."""
+    dimmed = photo // 3
+    centre_crop(dimmed, side)[:] = centre_crop(photo, side)
+    return dimmed
 
 
 def _square(axes: Axes, side: int, colour: str, style: str) -> None:

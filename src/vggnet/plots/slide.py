@@ -21,10 +21,9 @@ WIDTH, HEIGHT = 40 / 3, 7.5
 MOST_LAYERS = 100
 UNDRAWN = ReLU, Dropout, BatchNorm
 
-# Okabe & Ito's colours, which stay apart for colour-blind viewers.
-BLUE, ORANGE, GREEN, PINK, YELLOW, RED = "#3a94d0", "#e69f00", "#009e73", "#cc79a7", "#f0e442", "#d55e00"
+BLUE, ORANGE, GREEN, PINK, YELLOW, PLUM = "#3a94d0", "#e69f00", "#009e73", "#cc79a7", "#f0e442", "#8a1c7c"
 INK, GREY = "#22262b", "#666d75"
-ADDED = ("added", RED)
+ADDED = ("added", PLUM)
 KINDS = {
     Conv: ("convolution", BLUE),
     MaxPool: ("max pool", ORANGE),
@@ -68,8 +67,14 @@ def painted(report: Sheet | Comparison) -> list[tuple[Cost, tuple[str, str]]]:
     """The layers to draw, each with its legend entry and colour. The others count with the layer before."""
     sheet = subject(report)
     added = report.added if isinstance(report, Comparison) else []
-    kinds = ((step, KINDS.get(type(sheet.layer(step.name)), ("other", GREY))) for step in sheet.grouped(*UNDRAWN))
-    return [(step, ADDED if step.name in added else kind) for step, kind in kinds]
+    return [(step, ADDED if step.name in added else _kind(sheet, step.name)) for step in sheet.grouped(*UNDRAWN)]
+
+
+def _kind(sheet: Sheet, name: str) -> tuple[str, str]:
+    layer = sheet.layer(name)
+    if isinstance(layer, Conv) and sheet.architecture.shapes()[name].height > 1:  # so too Network in Network's head
+        return KINDS[Conv]
+    return KINDS.get(type(layer), ("other", GREY))
 
 
 def heading(report: Sheet | Comparison) -> str:
