@@ -27,7 +27,8 @@ TINY = """{"size": 32, "layers": [
 def run(monkeypatch, capsys, tmp_path):
     """The command in this process, in an empty folder: its exit status, stdout and stderr."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(cli.gc, "freeze", lambda: None)
+    for setting in ("gc.freeze", "gc.set_threshold", "vggnet.images.configure_pillow"):  # they would outlast the test
+        monkeypatch.setattr(setting, lambda *_: None)
 
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["vgg", "describe", *map(str, arguments)])
@@ -105,7 +106,7 @@ def test_a_saved_what_if_is_the_same_network_in_create(run):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_short_file_gets_the_papers_names_and_sizes_that_fit(tmp_path, encoding):
-    (tmp_path / "tiny.json").write_text(TINY, encoding, newline="\r\n")
+    (tmp_path / "tiny.json").write_text(TINY.replace("16", "16.0"), encoding, newline="\r\n")
     description = vggnet.describe(tmp_path / "tiny.json")
     assert {cost.name: tuple(cost.output) for cost in description.layers} == {
         **dict.fromkeys(["conv1_1", "bn1_1", "relu1_1"], (8, 32, 32)),
@@ -141,7 +142,8 @@ def test_vgg16_written_without_names_is_vgg16(tmp_path):
         ('"size": 32', '"name": "\\u001b[2J"', "cannot name an architecture"),
         ('"layers"', '"Layers"', "a list of layers"),
         ("10}", "10},", "line 5"),
-        (TINY, "", "not JSON"),
+        (TINY, "", "is empty"),
+        ("\n]}", "", "cut short"),
         pytest.param(TINY, "[" * 100_000, "not an architecture file", id="nested"),
         pytest.param(TINY, " " * 1_000_001, "at most 1,000,000 bytes", id="large"),
     ],
@@ -179,6 +181,7 @@ def test_a_faulty_file_gets_one_line_with_the_cause(run, old, new, cause):
         ("--plot missing/net.png", "no folder missing"),
         ("--blocks 200 --plot net.png", "room for 100 layers"),
         ("--save net.safetensors", ".json"),
+        ("net.json --effective .", "needs weights"),
         ("--effective .", "no pictures"),
         ("--effective . --width 2", "--width does not go with --effective"),
     ],

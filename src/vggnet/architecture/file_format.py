@@ -52,18 +52,27 @@ def read(path: Path) -> Architecture:
             content = file.read(MOST_BYTES + 1)
         if len(content) > MOST_BYTES:
             raise VGGError(f"an architecture file is JSON of at most {MOST_BYTES:,} bytes")
-        return _architecture(json.loads(content, object_pairs_hook=_without_repeats), path.stem)
+        return _architecture(json.loads(content, object_pairs_hook=_without_repeats, parse_float=_number), path.stem)
     except OSError as error:
         raise VGGError(f"cannot read {path}: {error.strerror or error}") from error
     except VGGError as error:
         raise VGGError(f"{path}: {error}") from error
     except json.JSONDecodeError as error:
+        rest = error.doc[error.pos :].strip().partition("\n")[0][:20]
+        if not rest:
+            raise VGGError(f"{path} is {'cut short: close its brackets' if error.doc.strip() else 'empty'}") from error
         raise VGGError(
-            f"{path} is not JSON at line {error.lineno}, column {error.colno} ({error.msg}): "
+            f"{path} is not JSON at line {error.lineno}, column {error.colno}, from {rest!r} on ({error.msg}): "
             "use straight double quotes, no comments and no comma before a closing bracket"
         ) from error
     except (ValueError, RecursionError, OverflowError) as error:
         raise VGGError(f"{path} is not an architecture file ({error}): save it as JSON in UTF-8") from error
+
+
+def _number(text: str) -> float:
+    """Programs often write 64 as 64.0."""
+    number = float(text)
+    return int(number) if number.is_integer() else number
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from math import prod
 from typing import Any, Self
+from unicodedata import category
 
 from vggnet.architecture.layers import (
     KIND_NAMES,
@@ -33,8 +34,10 @@ class Architecture:
     size: int = 224
 
     def __post_init__(self) -> None:
-        if not (isinstance(self.name, str) and self.name.isprintable()):
-            raise VGGError(f"{self.name!r} cannot name an architecture: use one line of text")
+        if not (isinstance(self.name, str) and self.name) or {"Cc", "Cs"} & set(map(category, self.name)):
+            raise VGGError(
+                f"{self.name!r} cannot name an architecture: use one line of text, without control characters"
+            )
         require_whole("size", self.size)
         if not self.layers:
             raise VGGError(f"{self.name} has no layers")

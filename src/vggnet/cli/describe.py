@@ -97,26 +97,19 @@ def describe(
 
     options: dict[str, Any] = {name: value for name, value in given.items() if name in {*CHANGES, "batch", "dtype"}}
     if blocks is not None:
-        options["blocks"] = _numbers(blocks, ",", "--blocks takes a count for each block, as in 3,3,4,3,3")
-    sides = (
-        None
-        if size is None
-        else _numbers(size.lower(), "x", "--size takes a side, or a height and a width as in 480x640", most=2)
-    )
-    sides = sides and [sides[0], sides[-1]]
+        options["blocks"] = _blocks(blocks)
+    sides = None if size is None else _sides(size)
     description = analysis.describe(model, size=sides, head=not trunk, **options)
     if family:
-        return _show(analysis.family(*[description] * bool(SUBJECT & given.keys())), as_json)
+        return _show(analysis.family(description) if SUBJECT & given.keys() else analysis.family(), as_json)
 
     compared = description if against is None else description.against(against, size=sides)
     report = compared if explain is None else description.explain(explain)
     if plot:
         from vggnet import plots
 
-        draw = {View.costs: plots.costs, View.field: plots.receptive_field}.get(
-            view or View.architecture, plots.architecture
-        )
-        plots.save(draw(compared), plot)
+        views = {View.architecture: plots.architecture, View.costs: plots.costs, View.field: plots.receptive_field}
+        plots.save(views[view or View.architecture](compared), plot)
     if save:
         file_format.write(description.architecture, save)
     return show(description.table(memory=True)) if memory and not as_json else _show(report, as_json)
@@ -125,6 +118,8 @@ def describe(
 def _effective(model: str, paths: list[Path], layers: list[str], plot: Path | None, as_json: bool) -> None:
     from vggnet import images
 
+    if Path(model).suffix.lower() == ".json":
+        raise VGGError(f"--effective needs weights, and {model} has none: give a pretrained name or a saved model")
     images.configure_pillow()
     files = images.find(paths)
     if not files:
@@ -180,8 +175,16 @@ def _check_outputs(plot: Path | None, save: Path | None, overwrite: bool) -> Non
             raise VGGError(f"cannot write {path}: there is no folder {path.parent}")
 
 
-def _numbers(text: str, separator: str, usage: str, most: int = -1) -> list[int]:
+def _blocks(text: str) -> list[int]:
     try:
-        return [int(part) for part in text.split(separator, max(most - 1, -1))]
+        return [int(count) for count in text.split(",")]
     except ValueError:
-        raise VGGError(f"{usage}, not {text!r}") from None
+        raise VGGError(f"--blocks takes a count for each block, as in 3,3,4,3,3, not {text!r}") from None
+
+
+def _sides(text: str) -> tuple[int, int]:
+    height, cross, width = text.lower().partition("x")
+    try:
+        return int(height), int(width if cross else height)
+    except ValueError:
+        raise VGGError(f"--size takes a side, or a height and a width as in 480x640, not {text!r}") from None
