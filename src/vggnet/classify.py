@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vggnet import images
-from vggnet.ensemble import Ensemble, Member, Models, Outputs, Viewing, is_single, named_error
+from vggnet.ensemble import Ensemble, Member, Models, Outputs, Viewing, named_error
 from vggnet.errors import PictureError, VGGError
 from vggnet.images import Picture
 from vggnet.protocols import whole
@@ -45,11 +45,11 @@ class Classifier:
     def __call__(self, pictures: Any, top: int = 5) -> Any:
         """The `top` classes of a path, a PIL image or an (H, W, C) array; for several pictures, a list of those."""
         results: list[list[Prediction]] = []
-        for picture, result in self.each([pictures] if is_single(pictures) else pictures, top):
+        for picture, result in self.each(images.several(pictures), top):
             if isinstance(result, PictureError):
                 raise named_error(result, picture, len(results))
             results.append(result)
-        return results[0] if is_single(pictures) else results
+        return results[0] if images.is_single(pictures) else results
 
     def each(
         self, pictures: Iterable[Picture], top: int = 5

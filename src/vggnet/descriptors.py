@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Unpack
 import numpy as np
 
 from vggnet import images
-from vggnet.ensemble import Ensemble, Member, Models, Outputs, Pooling, Viewing, is_single, named_error
+from vggnet.ensemble import Ensemble, Member, Models, Outputs, Pooling, Viewing, named_error
 from vggnet.errors import PictureError, VGGError
 from vggnet.files import replacing
 from vggnet.images import Picture
@@ -110,6 +110,6 @@ def unit_length(descriptors: Floats) -> Floats:
 def _with_folders_opened(pictures: Any) -> list[Picture]:
     return [
         found
-        for picture in ([pictures] if is_single(pictures) else pictures)
+        for picture in images.several(pictures)
         for found in (images.find([picture]) if isinstance(picture, str | os.PathLike) else [picture])
     ]

@@ -131,8 +131,3 @@ def _protocol(model: Model, viewing: Viewing) -> Protocol:
 
 def named_error(error: PictureError, picture: Picture, position: int) -> PictureError:
     return PictureError(f"{picture if isinstance(picture, str | os.PathLike) else f'picture {position}'}: {error}")
-
-
-def is_single(pictures: object) -> bool:
-    """Whether this is one picture and not a collection of them. An array of four dimensions is a collection."""
-    return isinstance(pictures, str) or not isinstance(pictures, Iterable) or getattr(pictures, "ndim", 4) in (2, 3)

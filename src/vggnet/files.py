@@ -9,6 +9,8 @@ from uuid import uuid4
 
 from vggnet.errors import VGGError
 
+PLOT_FORMATS = (".png", ".svg", ".pdf")
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
@@ -30,10 +32,17 @@ def replacing(path: Path) -> Iterator[Path]:
             draft.unlink()
 
 
+def check_suffix(path: Path, *suffixes: str) -> None:
+    if path.suffix.lower() not in suffixes:
+        raise VGGError(f"{path} must end in {' or '.join(suffixes)}")
+
+
 def check_writable(path: Path) -> None:
     try:
         if path.is_dir():
             raise VGGError(f"cannot write {path}: it is a folder")
+        if not path.parent.is_dir():
+            raise VGGError(f"cannot write {path}: there is no folder {path.parent}")
         tempfile.TemporaryFile(dir=path.resolve().parent).close()
     except OSError as error:
         raise VGGError(f"cannot write {path}: {error.strerror}") from error

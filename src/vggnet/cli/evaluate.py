@@ -8,6 +8,7 @@ import typer
 
 from vggnet.cli import options
 from vggnet.cli.output import check_output, mention, progress, report_unreadable, show
+from vggnet.files import PLOT_FORMATS
 from vggnet.text import printable
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ def evaluate(
     from vggnet import evaluation, images
 
     check_output(results, overwrite, ".csv")
-    check_output(confusion, overwrite, ".png", ".svg", ".pdf")
+    check_output(confusion, overwrite, *PLOT_FORMATS)
     images.configure_pillow()
     viewing = options.viewing(protocol, scales, mirror, threads)
     result = evaluation.evaluate(folder, models or "vgg16", labels=labels, progress=progress, **viewing)

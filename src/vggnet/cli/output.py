@@ -10,7 +10,7 @@ from typing import TypeVar
 from tqdm import tqdm
 
 from vggnet.errors import VGGError
-from vggnet.files import check_writable
+from vggnet.files import check_suffix, check_writable
 from vggnet.text import printable
 
 T = TypeVar("T")
@@ -41,8 +41,7 @@ def check_output(path: Path | None, overwrite: bool, *suffixes: str) -> None:
     """Refuse now what could not be written once the work is done."""
     if path is None:
         return
-    if path.suffix.lower() not in suffixes:
-        raise VGGError(f"{path} must end in {' or '.join(suffixes)}")
+    check_suffix(path, *suffixes)
     if path.exists() and not overwrite:
         raise VGGError(f"{path} exists: choose another name, or add --overwrite")
     check_writable(path)

@@ -31,6 +31,7 @@ class Engine:
     def __init__(self, model: Model) -> None:
         self.architecture, self.convention, self.labels = model.architecture, model.convention, model.labels
         self.protocol = model.protocol
+        fuse(self.architecture.layers, (), absorbs)  # refuses what no kernel can run
         self._convs = {f"{layer.name}.weight": layer for layer in self.architecture.layers if isinstance(layer, Conv)}
         keys = sorted(self._convs, key=lambda key: -model.tensors[key].size)
         packing = [partial(pack, self._convs[key], model.tensors[key]) for key in keys]

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from vggnet.files import replacing
+from vggnet.files import PLOT_FORMATS, check_suffix, replacing
 from vggnet.text import printable
 
 MOST_ROWS = 25
@@ -17,6 +17,7 @@ LONGEST_NAME = 28
 
 def plot(counts: Mapping[tuple[int, int], int], names: Sequence[str], title: str, path: Path) -> None:
     """Rows are the true classes, or those with the most mistakes. Columns add what they are most often taken for."""
+    check_suffix(path, *PLOT_FORMATS)
     mistakes: Counter[int] = Counter()
     for (truth, guess), count in sorted(counts.items()):
         mistakes[truth] += count * (truth != guess)

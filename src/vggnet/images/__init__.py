@@ -3,6 +3,17 @@
 from vggnet.images.finding import find, is_picture
 from vggnet.images.geometry import centre_crop, rescale
 from vggnet.images.limits import MAX_PIXELS, configure_pillow
-from vggnet.images.reading import Picture, read
+from vggnet.images.reading import Picture, is_single, read, several
 
-__all__ = ["MAX_PIXELS", "Picture", "centre_crop", "configure_pillow", "find", "is_picture", "read", "rescale"]
+__all__ = [
+    "MAX_PIXELS",
+    "Picture",
+    "centre_crop",
+    "configure_pillow",
+    "find",
+    "is_picture",
+    "is_single",
+    "read",
+    "rescale",
+    "several",
+]

@@ -2,7 +2,9 @@
 
 import os
 import threading
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageFile
@@ -22,6 +24,16 @@ _REOPENED_FORMATS = ("JPEG", "MPO", "PNG", "TIFF")  # those where a plain load()
 
 # A PIL image loads lazily from one file handle, so threads given the same image must take turns.
 _IMAGE_LOCKS = [threading.Lock() for _ in range(127)]
+
+
+def is_single(pictures: object) -> bool:
+    """Whether this is one picture and not a collection of them. An array of four dimensions is a collection."""
+    return isinstance(pictures, str) or not isinstance(pictures, Iterable) or getattr(pictures, "ndim", 4) in (2, 3)
+
+
+def several(pictures: Any) -> Iterable[Picture]:
+    """One picture or many, as many."""
+    return [pictures] if is_single(pictures) else pictures
 
 
 def read(picture: Picture, shorter_side: int | None = None) -> Image.Image:
