@@ -4,6 +4,7 @@ import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -48,15 +49,20 @@ def check_output(path: Path | None, overwrite: bool, *suffixes: str) -> None:
 
 
 def progress(pictures: Iterable[T], /, *, total: int) -> Iterator[T]:
-    """A bar with the time left; in a log file, a line now and then."""
+    """A bar with the time left; in a log file, a line now and then.
+
+    Pictures arrive in batches, so the rate is right only after a batch's last one.
+    """
     if sys.stderr.isatty():
-        yield from tqdm(pictures, total=total, unit=" pictures", leave=False, disable=total < 2, smoothing=0)
+        bar = partial(tqdm, unit=" pictures", leave=False, mininterval=0, miniters=1, smoothing=0)
+        yield from bar(pictures, total=total, disable=total < 2)
         return
-    start = logged = time.monotonic()
-    for done, picture in enumerate(pictures, 1):
-        yield picture
+    start = logged = previous = time.monotonic()
+    for done, picture in enumerate(pictures):
         if time.monotonic() - logged >= LOG_SECONDS:
             logged = time.monotonic()
             print(
-                tqdm.format_meter(done, total, logged - start, ncols=0, unit=" pictures"), file=sys.stderr, flush=True
+                tqdm.format_meter(done, total, previous - start, ncols=0, unit=" pictures"), file=sys.stderr, flush=True
             )
+        yield picture
+        previous = time.monotonic()

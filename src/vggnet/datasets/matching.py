@@ -48,6 +48,8 @@ def _explain(unknown: list[str], names: list[str]) -> str:
     listed = ", ".join(map(repr, unknown[:5])) + f" and {len(unknown) - 5} more" * (len(unknown) > 5)
     if unknown[0].isdigit():
         mend = "numberings differ, so use names or WordNet ids"
+    elif close := difflib.get_close_matches(_plain(unknown[0]), names, cutoff=0.8):
+        mend = f"did you mean {' or '.join(map(repr, close))}?"
     else:
-        mend = "its names are such as " + ", ".join(map(repr, difflib.get_close_matches(unknown[0], names, cutoff=0)))
+        mend = f"its classes are {', '.join(map(repr, names[:3]))} and so on; give another model, or other labels"
     return f"the model has no class for the label {listed}: {mend}"

@@ -48,7 +48,7 @@ def from_table(folder: Path, table: Path) -> Dataset:
         if len(matches) > 1:
             raise VGGError(f"{table}, line {line}: {cells[names]} could be {matches[0]} or {matches[1]}; give its path")
         if not matches:
-            absent.append(cells[names])
+            absent += [cells[names]] if labels in cells else []
             continue
         for label in _labels_in(cells.get(labels, "")):
             earlier, first = found.setdefault(matches[0], (label, line))

@@ -31,7 +31,8 @@ def evaluate(
     try:
         classes = datasets.match_labels((example.label for example in dataset.examples), classifier.labels)
     except VGGError as error:
-        raise VGGError(f"{labels or f'in the class folders of {folder}'}: {error}") from None
+        source = labels or f"with no --labels, the folders in {folder} are the labels"
+        raise VGGError(f"{source}: {error}") from None
 
     unreadable = []
     with Journal(folder, classifier) as journal:
