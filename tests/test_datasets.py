@@ -56,6 +56,8 @@ def test_what_a_table_and_its_folder_do_not_share_is_reported(folder):
         ("file,kind,mood\n1.JPEG,tench,sad\n", "heading 'label'"),
         ("file,label\nother.jpg,tench\n", "no column"),
         ("", "no column"),
+        ("mask,image,label\nb é.png,1.JPEG,tench\n", "line 2: two columns name pictures"),
+        ('file,label,note\n1.JPEG,tench,"5 inch\nb é.png,tabby,\n', "line 2: a quotation mark"),
         ("file,label\n1.JPEG,tench\n".encode("utf-16"), "UTF-8"),
     ],
 )
@@ -121,5 +123,22 @@ def test_row_numbers_are_not_taken_for_names(tmp_path):
         (folder / name).touch()
     examples = read_table(folder, ",file,label\n0,1.png,tench\n1,0.png,tabby\n").examples
     assert [label for _, label in examples] == ["tabby", "tench"]
-    with pytest.raises(VGGError, match="two columns of numbers"):
+    with pytest.raises(VGGError, match="two columns name pictures"):
         read_table(folder, ",id,label\n0,1,tench\n1,0,tabby\n")
+
+
+def test_rows_about_other_folders_label_nothing_here(tmp_path):
+    folder = tmp_path / "val"
+    for name in ("val/0.jpg", "val/image.jpg", "spare/0.jpg"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    dataset = read_table(folder, "image,labels\ntrain/0.jpg,tench\nspare/0.jpg,cock\nold/valid/0.jpg,tabby\n")
+    assert dataset.examples == [(folder / "0.jpg", "tabby")]
+    assert dataset.absent == ["train/0.jpg", "spare/0.jpg"]
+
+
+def test_train_can_be_a_vehicle(tmp_path):
+    for name in ("bus", "train"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "1.jpg").touch()
+    assert datasets.splits(tmp_path) == {}

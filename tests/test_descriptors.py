@@ -31,6 +31,11 @@ def test_appendix_b(small_model, tmp_path):
     assert relative_error(vggnet.embed(CAT, small_model, normalise=False).descriptors[0], small) < 2e-5
 
 
+def test_a_large_maps_mean_does_not_drift(small_model):
+    found = vggnet.embed(CAT, small_model, layer="relu1_1", scales=1024, normalise=False).descriptors[0]
+    assert relative_error(found, pooled(small_model, 1024, "relu1_1")) < 2e-6
+
+
 def test_a_failed_picture_shifts_no_row(small_model, tmp_path):
     good = [write_noise(tmp_path / "photos" / name, seed) for seed, name in enumerate(["a.png", "c é.png"])]
     (tmp_path / "photos/b.png").touch()
@@ -89,6 +94,8 @@ def test_train_then_evaluate(base, tmp_path):
     assert (summary["val"]["images"], summary["val"]["top1_error"]) == (9, 0)
     assert vggnet.evaluate(tmp_path / "data", tmp_path / "run/model.safetensors").top1_error == 0
     assert "--overwrite" in vgg(*command).stderr
+    write_noise(tmp_path / "data/val/purple/1.png")
+    assert "no class for the label 'purple'" in vgg(*command).stderr
 
 
 def test_too_few_pictures_are_refused(base, tmp_path):

@@ -55,6 +55,9 @@ def test_val_is_scored_and_never_train(data, tmp_path):
         vggnet.evaluate(tmp_path, model)
     folder.rename(tmp_path / "val")
     assert vggnet.evaluate(tmp_path, model).images == 40
+    rows = (f"{path.relative_to(tmp_path)},{path.parent.name}\n" for path in tmp_path.glob("*/*/*.png"))
+    (tmp_path / "labels.csv").write_text("".join(rows))
+    assert vggnet.evaluate(tmp_path, model, labels=tmp_path / "labels.csv").images == 40
 
 
 def interrupt(folder, model, after=15):
@@ -89,6 +92,14 @@ def test_nothing_stale_is_resumed(data):
     interrupt(folder, model)
     vggnet.save(random_net(width=1 / 8, size=32, labels=NAMES, seed=1), model)
     assert vggnet.evaluate(folder, model).resumed == 0
+
+
+def test_a_small_run_leaves_a_large_ones_progress(data, tmp_path):
+    folder, model, *_ = data
+    interrupt(folder, model)
+    (tmp_path / "one.csv").write_text(f"{min(folder.glob('*/*'))},ant")
+    assert vggnet.evaluate(folder, model, labels=tmp_path / "one.csv").images == 1
+    assert vggnet.evaluate(folder, model).resumed == 15
 
 
 def test_it_finishes_where_progress_cannot_be_saved(data, journals):

@@ -86,8 +86,10 @@ def test_pictures_of_different_sizes_keep_their_places(models):
 
 
 def test_a_strip_too_long_to_run_densely_is_refused(models):
+    with pytest.raises(vggnet.PictureError, match="too thin to run densely"):
+        vggnet.Classifier(models[0], protocol="dense")(np.zeros((3, 600, 3), np.uint8))
     with pytest.raises(vggnet.PictureError, match="too large to run densely"):
-        vggnet.Classifier(models[0], protocol="dense")(np.zeros((1, 300, 3), np.uint8))
+        vggnet.Classifier(models[0], protocol="dense", scales=2000)(np.zeros((10, 50, 3), np.uint8))
 
 
 @pytest.mark.parametrize(

@@ -118,7 +118,7 @@ def rewritten(source, path, change):
     ("write", "cause"),
     [
         (lambda good, path: None, "neither a file nor a pretrained model"),
-        (lambda good, path: path.mkdir(), "cannot read"),
+        (lambda good, path: path.mkdir(), "is a folder"),
         (lambda good, path: path.touch(), "not a whole safetensors file"),
         (lambda good, path: path.write_bytes(good.read_bytes()[:-1]), "not a whole safetensors file"),
         (lambda good, path: path.write_bytes(pickle.dumps(Payload())), "not a whole safetensors file"),

@@ -45,7 +45,7 @@ class Classifier:
     def __call__(self, pictures: Any, top: int = 5) -> Any:
         """The `top` classes of a path, a PIL image or an (H, W, C) array; for several pictures, a list of those."""
         results: list[list[Prediction]] = []
-        for picture, result in self.each(images.several(pictures), top):
+        for picture, result in self.each(pictures, top):
             if isinstance(result, PictureError):
                 raise named_error(result, picture, len(results))
             results.append(result)
@@ -57,7 +57,7 @@ class Classifier:
         """Each picture with its classes, or with what is wrong with it. Memory does not grow with their number."""
         if top < 1:
             raise VGGError(f"top must be at least 1, not {top}")
-        for picture, outputs in self._ensemble.each(pictures):
+        for picture, outputs in self._ensemble.each(images.several(pictures)):
             if isinstance(outputs, PictureError):
                 yield picture, outputs
                 continue

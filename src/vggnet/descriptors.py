@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Unpack
 import numpy as np
 
 from vggnet import images
-from vggnet.ensemble import Ensemble, Member, Models, Outputs, Pooling, Viewing, named_error
+from vggnet.ensemble import POOLINGS, Ensemble, Member, Models, Outputs, Viewing, name_of, named_error
 from vggnet.errors import PictureError, VGGError
 from vggnet.files import replacing
 from vggnet.images import Picture
@@ -16,7 +16,6 @@ from vggnet.tracking import Tracker, untracked
 from vggnet.weights import Floats
 
 LAYER = "relu7"
-POOLINGS: dict[str, Pooling] = {"mean": np.mean, "max": np.max}
 
 
 class Embedding(NamedTuple):
@@ -29,7 +28,11 @@ class Embedding(NamedTuple):
     def save(self, path: str | os.PathLike[str]) -> None:
         """An .npz file with the arrays `paths` and `descriptors`."""
         with replacing(Path(path)) as draft, draft.open("wb") as file:
-            np.savez(file, paths=np.array(list(map(os.fspath, self.paths)), str), descriptors=self.descriptors)
+            np.savez(
+                file,
+                paths=np.array([name_of(picture, row) for row, picture in enumerate(self.paths)], str),
+                descriptors=self.descriptors,
+            )
 
 
 class Embedder:

@@ -15,6 +15,7 @@ from vggnet.architecture import Architecture, Conv, Window
 from vggnet.errors import VGGError
 from vggnet.images import Picture
 from vggnet.network import Runner, load
+from vggnet.protocols import usual_scale
 from vggnet.weights import Source
 
 MASS = 0.9
@@ -89,7 +90,7 @@ def effective_fields(
     if not names:
         raise VGGError(f"{sheet.title} has no convolution in its trunk: name a layer")
     crops = {name: _crop(sheet, name) for name in names}
-    scale = max(net.architecture.size * 8 // 7, *(side for side, _, _ in crops.values()))
+    scale = max(usual_scale(net.architecture.size), *(side for side, _, _ in crops.values()))
 
     sums = {name: np.zeros((sheet[name].receptive_field,) * 2) for name in names}
     count, example = 0, None

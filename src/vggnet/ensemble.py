@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from itertools import islice
-from typing import NamedTuple, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
@@ -22,12 +22,13 @@ from vggnet.weights import Floats, Model, Source, open_model
 
 Models = Source | Sequence[Source]
 """Names or files. One written as `vgg16@256,384` has its own scales."""
-Pooling = Callable[..., Floats]
+Pooling = Callable[..., Any]
 Views = list[list[Pixels]]
 """What one model sees of one picture: for each of the protocol's methods and each scale in turn, a list of views."""
 Outputs = list[Floats]
 """What it makes of them: in the same order, a (views, channels) array for each list."""
 
+POOLINGS: dict[str, Pooling] = {"mean": partial(np.mean, dtype=float), "max": np.max}  # float32 sums would drift
 MOST_PICTURES_AT_ONCE = 32
 VALUES_AT_ONCE = 64 * 224 * 224 * 3
 """A few seconds' work, which bounds memory and keeps progress moving."""
@@ -64,7 +65,7 @@ class Ensemble:
         self._batch = max(1, min(MOST_PICTURES_AT_ONCE, VALUES_AT_ONCE // values))
 
     def each(
-        self, pictures: Iterable[Picture], pool: Pooling = np.mean
+        self, pictures: Iterable[Picture], pool: Pooling = POOLINGS["mean"]
     ) -> Iterator[tuple[Picture, list[Outputs] | PictureError]]:
         """Each picture with every member's outputs, pooled over positions, or with what is wrong with it."""
         remaining = iter(pictures)
@@ -98,9 +99,14 @@ class Ensemble:
         by_size = defaultdict(list)
         for view in (view for views in pictures for group in views for view in group):
             by_size[view.shape].append(view)
-        rows = {size: iter(pool(self.maps(member, views), axis=(2, 3))) for size, views in by_size.items()}
+        rows = {size: self._pooled(member, views, pool) for size, views in by_size.items()}
         for views in pictures:
             yield [np.stack([next(rows[view.shape]) for view in group]) for group in views]
+
+    def _pooled(self, member: Member, views: list[Pixels], pool: Pooling) -> Iterator[Floats]:
+        step = max(1, VALUES_AT_ONCE // views[0].size)
+        for start in range(0, len(views), step):
+            yield from pool(self.maps(member, views[start : start + step]), axis=(2, 3)).astype(np.float32)
 
 
 def _member(source: Source, viewing: Viewing, layer: str | None) -> Member:
@@ -108,7 +114,7 @@ def _member(source: Source, viewing: Viewing, layer: str | None) -> Member:
         source, viewing = own[1], viewing | {"scales": [int(scale) for scale in own[2].split(",")]}
     model = open_model(source)
     architecture, protocol = model.architecture, _protocol(model, viewing)
-    layer = layer or architecture.score_layer
+    layer = architecture.score_layer if layer is None else layer
     layers = architecture.layers[: architecture.index(layer) + 1]
     least = smallest_input(layers) if protocol.name == "dense" else architecture.size
     if min(protocol.scales) < least:
@@ -129,5 +135,9 @@ def _protocol(model: Model, viewing: Viewing) -> Protocol:
     return protocol
 
 
+def name_of(picture: Picture, position: int) -> str:
+    return os.fspath(picture) if isinstance(picture, str | os.PathLike) else f"picture {position}"
+
+
 def named_error(error: PictureError, picture: Picture, position: int) -> PictureError:
-    return PictureError(f"{picture if isinstance(picture, str | os.PathLike) else f'picture {position}'}: {error}")
+    return PictureError(f"{name_of(picture, position)}: {error}")

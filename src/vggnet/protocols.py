@@ -18,6 +18,8 @@ Method = Callable[[Pixels, int], list[Pixels]]
 MOST_SCALE = 2048
 MOST_DENSE_PIXELS = 16_000_000
 """VGG-16 needs about 6 GB for a picture of this size."""
+MOST_DENSE_ASPECT = 50
+"""Beyond any panorama. A thin rule from a web page would otherwise grow to many megapixels."""
 
 
 def centre(pixels: Pixels, side: int) -> list[Pixels]:
@@ -35,6 +37,8 @@ def corners_and_centre(pixels: Pixels, side: int) -> list[Pixels]:
 
 def whole(pixels: Pixels, side: int = 0) -> list[Pixels]:
     height, width = pixels.shape[:2]
+    if max(height, width) > MOST_DENSE_ASPECT * min(height, width):
+        raise PictureError(f"too thin to run densely: one side is more than {MOST_DENSE_ASPECT} times the other")
     if height * width > MOST_DENSE_PIXELS:
         raise PictureError(
             f"too large to run densely: {width}x{height} pixels once rescaled, and the limit is {MOST_DENSE_PIXELS:,}"
@@ -49,6 +53,11 @@ METHODS: dict[str, tuple[Method, ...]] = {
     "multi-crop": (grid,),
     "dense+multi-crop": (whole, grid),
 }
+
+
+def usual_scale(size: int) -> int:
+    """256 for 224."""
+    return size * 8 // 7
 
 
 @dataclass(frozen=True)
@@ -68,9 +77,9 @@ class Protocol:
 
     @classmethod
     def named(cls, name: str, size: int) -> "Protocol":
-        """The usual settings for a network trained at `size`: Q is 256 for 224."""
+        """The usual settings for a network trained at `size`."""
         name = name.lower().replace("centre", "center")
-        return cls(name, (size * 8 // 7,), mirror=name != "center")
+        return cls(name, (usual_scale(size),), mirror=name != "center")
 
     def views(self, rescaled: Callable[[int], Pixels], size: int) -> list[list[Pixels]]:
         """For each method and each scale in turn, the views of a picture that `rescaled` gives at any scale."""

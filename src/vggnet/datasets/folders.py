@@ -28,11 +28,14 @@ class Dataset(NamedTuple):
 
 
 def splits(folder: Path) -> dict[str, Path]:
-    """The folders for `train`, `val` and `test`, those that exist. Without one for `train` there are none."""
+    """The folders for `train`, `val` and `test`, those that exist. Without one for `train` there are none.
+
+    A `train` that has neither subfolders nor one of the others beside it is a class, as among vehicles.
+    """
     _require_folder(folder)
     inside = {path.name.lower(): path for path in sorted(folder.iterdir()) if path.is_dir()}
     found = {split: inside[name] for split, names in SPLIT_NAMES.items() for name in names[::-1] if name in inside}
-    return found if "train" in found else {}
+    return found if "train" in found and (len(found) > 1 or any(found["train"].glob("*/"))) else {}
 
 
 def from_folders(folder: Path) -> Dataset:
@@ -40,7 +43,9 @@ def from_folders(folder: Path) -> Dataset:
     dataset = Dataset([], [])
     for path in pictures_in(folder):
         label, *below = path.relative_to(folder).parts
-        if below or path.is_dir():  # one that cannot be listed, and will be reported as unreadable
+        if not below and path.is_dir() and label != "lost+found":
+            raise VGGError(f"the class folder {path} cannot be listed: check its permissions")
+        if below:
             dataset.examples.append(Example(path, label))
         else:
             dataset.unlabelled.append(path)

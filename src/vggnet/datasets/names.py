@@ -2,14 +2,17 @@
 
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+
+from vggnet.datasets.folders import SPLIT_NAMES
 
 
 class PictureNames:
     """A name may be in any letter case, with or without its extension, and after any number of its folders.
 
-    Folders above the data set's are ignored, since the table may come from another machine.
+    Folders above the data set's are ignored, since the table may come from another machine, unless they show that the
+    row is about other pictures: those of a folder beside this one, or of another split.
     """
 
     def __init__(self, folder: Path, paths: Iterable[Path]) -> None:
@@ -21,11 +24,25 @@ class PictureNames:
                 self._whole[parts].append(path)
                 for start in range(1, len(parts)):
                     self._endings[parts[start:]].append(path)
+        own = _parts(str(folder.absolute()))
+        self._split = _last_split(own)
+        self._beside = {_parts(path.name) for path in folder.absolute().parent.glob("*/")} - {own[-1:]}
 
     def find(self, name: str) -> list[Path]:
         parts = _parts(name)
-        below_any_folder = (self._whole.get(parts[start:]) for start in range(1, len(parts)))
-        return self._whole.get(parts) or self._endings.get(parts) or next(filter(None, below_any_folder), [])
+        if found := self._whole.get(parts) or self._endings.get(parts):
+            return found
+        for start in range(1, len(parts)):
+            if found := self._whole.get(parts[start:]):
+                return [] if self._is_elsewhere(parts[:start]) else found
+        return []
+
+    def _is_elsewhere(self, folders: tuple[str, ...]) -> bool:
+        return folders[-1:] in self._beside or len({self._split, _last_split(folders)} - {None}) > 1
+
+
+def _last_split(folders: Sequence[str]) -> str | None:
+    return next((split for name in reversed(folders) for split, names in SPLIT_NAMES.items() if name in names), None)
 
 
 def _parts(name: str) -> tuple[str, ...]:

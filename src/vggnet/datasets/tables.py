@@ -17,7 +17,7 @@ from vggnet.datasets.names import PictureNames
 from vggnet.errors import VGGError
 
 SEPARATORS = ",;\t|"
-LABEL_HEADINGS = ("label", "class", "classname", "category", "synset", "wnid", "target", "predictionstring")
+LABEL_HEADINGS = ("label", "labels", "class", "classname", "category", "synset", "wnid", "target", "predictionstring")
 MOST_BYTES = 500_000_000
 BOXED_LABEL = r"(\S+)(?:\s+-?[\d.]+){4}(?:\s+|$)"
 
@@ -31,9 +31,14 @@ class Row(NamedTuple):
 class Candidate(NamedTuple):
     """A column that names pictures, when the text is split by one of the separators."""
 
-    names: set[str]
-    rows: list[Row]
+    separator: str
     column: int
+    names: dict[int, str]
+    """By line."""
+
+    @property
+    def variety(self) -> int:
+        return len(set(self.names.values()))
 
 
 def from_table(folder: Path, table: Path) -> Dataset:
@@ -71,32 +76,44 @@ def _text(table: Path) -> str:
         raise VGGError(f"cannot read {table}: {error.strerror}") from error
 
 
+def _rows(text: str, separator: str, table: Path, strict: bool) -> list[Row]:
+    reader, rows = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=strict), []
+    line = 1
+    try:
+        for cells in reader:
+            rows.append(Row(line, {column: cell.strip() for column, cell in enumerate(cells) if cell.strip()}))
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise VGGError(f"{table}, line {line}: a quotation mark is left open or out of place ({error})") from error
+    return rows
+
+
 def _rows_and_name_column(text: str, pictures: PictureNames, table: Path, folder: Path) -> tuple[list[Row], int]:
     candidates = []
     for separator in filter(text.__contains__, SEPARATORS):
-        reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-        try:
-            rows = [Row(reader.line_num, {i: c.strip() for i, c in enumerate(cells) if c.strip()}) for cells in reader]
-        except csv.Error as error:
-            raise VGGError(f"{table}, line {reader.line_num}: {error}; is a quotation mark left open?") from error
-        names = defaultdict(set)
-        for column, cell in (item for row in rows for item in row.cells.items() if pictures.find(item[1])):
-            names[column].add(cell)
-        candidates += [Candidate(cells, rows, column) for column, cells in names.items()]
+        columns: dict[int, dict[int, str]] = defaultdict(dict)
+        for line, cells in _rows(text, separator, table, strict=False):
+            for column, cell in cells.items():
+                if pictures.find(cell):
+                    columns[column][line] = cell
+        candidates += [Candidate(separator, column, names) for column, names in columns.items()]
     if not candidates:
         raise VGGError(f"no column of {table} names pictures in {folder}: it needs rows such as cat.jpg,tabby")
 
     # Where pictures are named 1.jpg, 2.jpg and so on, a column of row numbers names them too.
-    candidates = [each for each in candidates if not all(map(str.isdigit, each.names))] or candidates
-    best, *others = sorted(candidates, key=lambda each: -len(each.names))
-    if all(map(str.isdigit, best.names)) and others and 2 * len(others[0].names) > len(best.names):
-        raise VGGError(f"{table}: two columns of numbers could name the pictures; add their extension, or remove one")
-    return [row for row in best.rows if best.column in row.cells], best.column
+    candidates = [each for each in candidates if not all(map(str.isdigit, each.names.values()))] or candidates
+    best = max(candidates, key=lambda each: each.variety)
+    for rival in (each for each in candidates if 2 * each.variety > best.variety):
+        for line in sorted(best.names.keys() & rival.names.keys()):
+            if not set(pictures.find(best.names[line])) & set(pictures.find(rival.names[line])):
+                both = f"{best.names[line]} and {rival.names[line]}"
+                raise VGGError(f"{table}, line {line}: two columns name pictures, {both}; remove one of them")
+    return [row for row in _rows(text, best.separator, table, strict=True) if best.column in row.cells], best.column
 
 
 def _body_and_label_column(rows: list[Row], names: int, pictures: PictureNames, table: Path) -> tuple[list[Row], int]:
     first = next(i for i, row in enumerate(rows) if pictures.find(row.cells[names]))
-    for index, row in enumerate(rows[:first]):
+    for index, row in enumerate(rows[: first + 1]):
         headings = {re.sub(r"[\W_]", "", cell.lower()): column for column, cell in row.cells.items() if column != names}
         if known := [headings[heading] for heading in LABEL_HEADINGS if heading in headings]:
             return [below for below in rows[index + 1 :] if below.cells != row.cells], known[0]

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import time
 import warnings
 from contextlib import suppress
@@ -23,7 +24,7 @@ class Journal:
         members = [(member.engine.fingerprint(), member.protocol) for member in classifier.members]
         job = hashlib.sha256(repr((metadata.version("vggnet"), folder.resolve(), members)).encode()).hexdigest()
         self._path = user_cache_path("vggnet") / "evaluations" / f"{job[:32]}.jsonl"
-        self._known: dict[str, list[Prediction]] = {}
+        self._known: dict[str, tuple[str, list[Prediction]]] = {}
         self._stamps: dict[Path, str] = {}
         self._writable = True
 
@@ -31,16 +32,17 @@ class Journal:
         with suppress(OSError):
             for line in self._path.read_bytes().splitlines():
                 with suppress(ValueError, TypeError):  # a line that the interruption cut short
-                    stamp, predictions = json.loads(line)
-                    self._known[stamp] = [Prediction(*prediction) for prediction in predictions]
+                    name, stamp, predictions = json.loads(line)
+                    self._known[name] = stamp, [Prediction(*prediction) for prediction in predictions]
         return self
 
     def recall(self, path: Path) -> list[Prediction]:
         """Call this before the picture is read, so that a change to it meanwhile is noticed later."""
         with suppress(OSError):
             status = path.stat()
-            self._stamps[path] = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {path.absolute()}"
-        return self._known.pop(self._stamps.get(path, ""), [])
+            self._stamps[path] = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+        stamp, predictions = self._known.pop(str(path.absolute()), ("", []))
+        return predictions if stamp == self._stamps.get(path) else []
 
     def record(self, path: Path, predictions: list[Prediction]) -> None:
         if not self._writable or path not in self._stamps:
@@ -48,13 +50,14 @@ class Journal:
         try:
             self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             with self._path.open("a", encoding="ascii") as file:
-                file.write("\n" + json.dumps([self._stamps[path], predictions]))
+                file.write("\n" + json.dumps([str(path.absolute()), self._stamps[path], predictions]))
         except OSError as error:
             self._writable = False
             warnings.warn(f"progress cannot be saved, so an interrupted run would start again: {error}", stacklevel=1)
 
     def __exit__(self, interruption: type[BaseException] | None, *details: object) -> None:
-        if interruption is None:
+        # It is still of use to a larger run on this folder, or if the pictures' drive went away meanwhile.
+        if interruption is None and not self._known and all(map(os.path.exists, self._stamps)):
             with suppress(OSError):
                 for journal in self._path.parent.iterdir():
                     if journal == self._path or journal.stat().st_mtime < time.time() - KEPT_SECONDS:

@@ -63,16 +63,15 @@ def evaluate(
 
 
 def _open(folder: Path, labels: str | os.PathLike[str] | None) -> tuple[Path, datasets.Dataset]:
-    if labels is not None:
-        dataset = datasets.from_table(folder, Path(labels).expanduser())
-    else:
-        if splits := datasets.splits(folder):
-            if splits.keys() == {"train"}:
-                raise VGGError(
-                    f"{folder} has no val or test folder: to score the training pictures, give {splits['train']}"
-                )
-            folder = splits.get("val") or splits["test"]
-        dataset = datasets.from_folders(folder)
+    if splits := datasets.splits(folder):
+        if splits.keys() == {"train"}:
+            raise VGGError(
+                f"{folder} has no val or test folder: to score the training pictures, give {splits['train']}"
+            )
+        folder = splits.get("val") or splits["test"]
+    dataset = (
+        datasets.from_folders(folder) if labels is None else datasets.from_table(folder, Path(labels).expanduser())
+    )
     if not dataset.examples:
         raise VGGError(f"no picture in {folder} has a label: put them in class folders, or give a table with --labels")
     return folder, dataset

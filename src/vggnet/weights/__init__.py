@@ -20,4 +20,6 @@ def open_model(source: Source) -> Model:
     path = Path(source).expanduser()
     if not path.exists():
         raise VGGError(f"{source} is neither a file nor a pretrained model: choose from {', '.join(pretrained.NAMES)}")
+    if path.is_dir():
+        raise VGGError(f"{source} is a folder: give a model file, such as {path / 'model.safetensors'}")
     return own_format.read(path)
