@@ -41,7 +41,7 @@ medians = [[statistics.median(values) for values in zip(*runs, strict=True)] for
 for name, (seconds, megabytes) in zip(commands, medians, strict=True):
     print(f"one photo, {name:12} {seconds:5.2f} s ({seconds / medians[0][0]:.1f}x) {megabytes:6.0f} MB")
 
-for _ in range(3):
+for _ in range(5):
     engine = float(subprocess.check_output([sys.executable, "-c", ENGINE_SCRIPT, folder]))
     seconds, megabytes = run_process([*VGG, folder, "--json"])
     print(f"folder: engine {engine:.1f} s, command {seconds:.1f} s ({seconds / engine - 1:+.0%}), {megabytes:.0f} MB")
