@@ -29,7 +29,7 @@ Outputs = list[Floats]
 """What it makes of them: in the same order, a (views, channels) array for each list."""
 
 POOLINGS: dict[str, Pooling] = {"mean": partial(np.mean, dtype=float), "max": np.max}  # float32 sums would drift
-MOST_PICTURES_AT_ONCE = 32
+MOST_PICTURES_AT_ONCE = 64
 VALUES_AT_ONCE = 64 * 224 * 224 * 3
 """A few seconds' work, which bounds memory and keeps progress moving."""
 

@@ -100,7 +100,9 @@ def _hold_out(descriptors: Floats, classes: Classes, penalty: float) -> Trial:
 def _fit(descriptors: Floats, classes: Classes, penalty: float) -> Floats:
     """(classes, channels) weights, one class against the rest."""
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # the held-out loss judges such a fit
-        svm = LinearSVC(C=penalty, fit_intercept=False, dual=True, random_state=0).fit(unit_length(descriptors), classes)
+        svm = LinearSVC(C=penalty, fit_intercept=False, dual=True, random_state=0).fit(
+            unit_length(descriptors), classes
+        )
     weights: Floats = np.vstack([-svm.coef_, svm.coef_]) if len(svm.classes_) == 2 else svm.coef_
     return weights
 
