@@ -14,7 +14,7 @@ import numpy as np
 from vggnet import images
 from vggnet.architecture.stack import smallest_input
 from vggnet.engine import Engine
-from vggnet.errors import PictureError, VGGError
+from vggnet.errors import PictureError, VGGError, check_options
 from vggnet.images import Picture
 from vggnet.protocols import Pixels, Protocol
 from vggnet.threads import in_parallel, thread_count
@@ -53,8 +53,7 @@ class Member(NamedTuple):
 class Ensemble:
     def __init__(self, models: Models, viewing: Viewing, layer: str | None = None) -> None:
         """With no `layer`, each model gives its class scores."""
-        if unknown := viewing.keys() - Viewing.__optional_keys__:
-            raise VGGError(f"{min(unknown)} is not an option: choose from {', '.join(Viewing.__annotations__)}")
+        check_options(viewing, Viewing.__annotations__)
         self.threads = thread_count(viewing.get("threads"))
         sources = models if isinstance(models, Sequence) and not isinstance(models, str) else [models]
         if not sources:
@@ -120,7 +119,7 @@ def _member(source: Source, viewing: Viewing, layer: str | None) -> Member:
     if min(protocol.scales) < least:
         raise VGGError(f"a scale of {min(protocol.scales)} is too small: {source} needs at least {least} here")
     return Member(
-        os.fspath(source), Engine(model.trunk if layer in architecture.trunk.names else model), protocol, layer
+        os.fspath(source), Engine(model.trunk if layers[-1] in architecture.trunk_layers else model), protocol, layer
     )
 
 

@@ -7,7 +7,7 @@ from typing import TypedDict, Unpack
 
 from vggnet.architecture.layers import AveragePool, BatchNorm, Conv, Dropout, FullyConnected, Layer, require_whole
 from vggnet.architecture.stack import Architecture, covering
-from vggnet.errors import VGGError
+from vggnet.errors import VGGError, check_options
 
 
 class Changes(TypedDict, total=False):
@@ -56,8 +56,7 @@ def vary(architecture: Architecture, **variation: Unpack[Variation]) -> Architec
 
 
 def _check(architecture: Architecture, variation: Variation) -> None:
-    if unknown := variation.keys() - Variation.__optional_keys__:
-        raise VGGError(f"{min(unknown)} is not an option: choose from {', '.join(Variation.__annotations__)}")
+    check_options(variation, Variation.__annotations__)
     if "blocks" in variation:
         raise VGGError(f"blocks changes a VGG given by name: add layers to {architecture.name} in an architecture file")
     width = variation.get("width", 1)

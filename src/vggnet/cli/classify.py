@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from vggnet.cli import options
-from vggnet.cli.output import complain, progress, show
+from vggnet.cli.output import complain, failure_as_data, progress, show
 from vggnet.errors import PictureError
 from vggnet.text import printable
 
@@ -50,7 +50,7 @@ def classify(
 
 def _as_json(path: object, result: "list[Prediction] | PictureError") -> str:
     if isinstance(result, PictureError):
-        return json.dumps({"path": str(path), "error": str(result)})
+        return json.dumps(failure_as_data(path, result))
     return json.dumps({"path": str(path), "predictions": [prediction._asdict() for prediction in result]})
 
 

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from vggnet.cli import options
-from vggnet.cli.output import check_output, progress, report_unreadable, show
+from vggnet.cli.output import check_output, failure_as_data, progress, report_unreadable, show
 from vggnet.text import printable
 
 
@@ -48,7 +48,7 @@ def embed(
     if count:
         embedding.save(out)
     if as_json:
-        unreadable = [{"path": str(path), "error": cause} for path, cause in embedding.unreadable]
+        unreadable = [failure_as_data(path, cause) for path, cause in embedding.unreadable]
         show(json.dumps({"images": count, "length": length, "unreadable": unreadable}))
     elif count:
         show(f"{printable(out)}: {count:,} x {length:,} descriptors")

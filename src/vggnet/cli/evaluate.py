@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from vggnet.cli import options
-from vggnet.cli.output import check_output, mention, progress, report_unreadable, show
+from vggnet.cli.output import check_output, failure_as_data, mention, progress, report_unreadable, show
 from vggnet.files import PLOT_FORMATS
 from vggnet.text import printable
 
@@ -77,7 +77,7 @@ def as_data(result: "Evaluation") -> dict[str, object]:
             {"model": name, "protocol": protocol.name, "scales": protocol.scales, "mirror": protocol.mirror}
             for name, protocol in result.protocols
         ],
-        "unreadable": [{"path": str(path), "error": cause} for path, cause in result.unreadable],
+        "unreadable": [failure_as_data(path, cause) for path, cause in result.unreadable],
         "unlabelled": len(result.unlabelled),
         "absent": len(result.absent),
     }

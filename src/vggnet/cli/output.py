@@ -38,6 +38,10 @@ def report_unreadable(failures: Iterable[tuple[object, str]]) -> None:
         complain(f"{picture}: {cause}")
 
 
+def failure_as_data(picture: object, cause: object) -> dict[str, str]:
+    return {"path": str(picture), "error": str(cause)}
+
+
 def check_output(path: Path | None, overwrite: bool, *suffixes: str) -> None:
     """Refuse now what could not be written once the work is done."""
     if path is None:
