@@ -1,11 +1,14 @@
 import shutil
 
+import numba
 import pytest
 from support import ROOT, python
 
+from vggnet.engine.cpu import compiler
+from vggnet.engine.cpu.kernels import signs
 from vggnet.engine.cpu.target import LANES, REGISTER_TILES
 
-LOAD = "from vggnet.engine.cpu.compiler import compiled; print(sum(not f.cache_hits for f in compiled().values()))"
+LOAD = "from vggnet.engine.cpu.compiler import compiled; compiled()"
 
 
 @pytest.mark.parametrize("lanes", sorted(REGISTER_TILES.keys() - {LANES}))
@@ -22,26 +25,41 @@ def test_the_life_of_the_cache(tmp_path):
 
     def load():
         run = python("-B", "-c", LOAD, PYTHONPATH=install, NUMBA_CACHE_DIR=cache)
-        return int(run.stdout), run.stderr
+        assert run.returncode == 0
+        return run.stderr
 
-    compilations, message = load()
-    assert compilations > 0
-    assert message.count("compiling") == 1
+    assert load().count("compiling") == 1
     assert sorted(install.rglob("*")) == files, "the install may be read-only"
-    assert load() == (0, "")
-
-    for file in cache.rglob("*.nbc"):
-        file.write_bytes(file.read_bytes()[:100])
-    assert "damaged" in load()[1]
-    assert load() == (0, "")
+    assert load() == ""
 
     with (install / "vggnet/engine/cpu/kernels/simd.py").open("a") as source:
         source.write("# a file that holds no kernel of its own\n")
-    assert load()[0] == compilations
+    assert "compiling" in load()
 
 
-def test_without_a_usable_cache_the_engine_still_runs(tmp_path):
-    (tmp_path / "file").touch()
-    run = python("-c", LOAD, NUMBA_CACHE_DIR=tmp_path / "file" / "cache")
-    assert int(run.stdout) > 0
-    assert "each time, until NUMBA_CACHE_DIR" in run.stderr
+@pytest.fixture
+def quick_compiler(monkeypatch, tmp_path):
+    monkeypatch.setattr(compiler, "KERNELS", (signs.note_signs,))
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path / "cache"))
+    return compiler._cached_code
+
+
+def test_a_damaged_cache_is_rebuilt(quick_compiler, tmp_path, capsys):
+    quick_compiler()
+    (file,) = (tmp_path / "cache").iterdir()
+    file.write_bytes(file.read_bytes()[:-100])
+    assert quick_compiler() == quick_compiler()
+    assert capsys.readouterr().err.count("compiling") == 2
+
+
+def test_without_a_usable_cache_the_engine_still_runs(quick_compiler, tmp_path, capsys):
+    (tmp_path / "cache").touch()
+    assert compiler._link(quick_compiler())[signs.note_signs]
+    assert "each time, until NUMBA_CACHE_DIR" in capsys.readouterr().err
+
+
+def test_the_code_needs_nothing_of_numba_or_python():
+    """It is loaded without them, so a kernel that could raise an exception would crash the loader."""
+    module = compiler.kernel_module()
+    needed = {value.name for value in (*module.functions, *module.global_variables) if value.is_declaration}
+    assert {name for name in needed if not name.startswith("llvm.")} <= {"sqrtf", "powf"}

@@ -1,6 +1,7 @@
 """The engine against the reference module in float64."""
 
 from contextlib import contextmanager
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -10,11 +11,22 @@ from hypothesis import strategies as st
 from support import in_float64, random_net, relative_error
 
 import vggnet
-from vggnet.architecture import LRN, Architecture, BatchNorm, Conv, Dropout, FullyConnected, MaxPool, ReLU
+from vggnet.architecture import (
+    LRN,
+    Architecture,
+    AveragePool,
+    BatchNorm,
+    Conv,
+    Dropout,
+    FullyConnected,
+    L2Pool,
+    MaxPool,
+    ReLU,
+)
 from vggnet.architecture.catalog import COLUMNS
 from vggnet.architecture.stack import smallest_input
 from vggnet.engine import Engine, runner
-from vggnet.engine.cpu import program, toom_cook
+from vggnet.engine.cpu import packing, program, toom_cook
 
 BAND = 4096
 MARK = np.float32("nan").view(np.int32) + 12345
@@ -36,15 +48,42 @@ def guarded():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(program, "borrowed", borrowed)
         patch.setattr(runner, "aligned", allocate)
+        patch.setattr(packing, "aligned", allocate)
         yield
     assert all((room[:BAND] == MARK).all() and (room[-BAND:] == MARK).all() for room in rooms)
 
 
+def pinned(net, values):
+    """The float64 network, made to give these values. Its ReLUs and winners are then those of the engine."""
+    net = in_float64(net)
+    for name, value in values.items():
+        getattr(net, name).register_forward_hook(lambda *call, to=value: torch.tensor(to) + (call[2] - call[2].detach()))
+    return net
+
+
 def assert_agrees(net, x, names, after=None, threads=None):
+    exact = in_float64(net).activations(x.double(), names, after=after)
+    given = {name: torch.randn(maps.shape) for name, maps in exact.items()}
     with guarded():
-        found = Engine(net.to_model()).activations(x.numpy(), names, after=after, threads=threads)
-    for name, expected in in_float64(net).activations(x.double(), names, after=after).items():
+        engine = Engine(net.to_model())
+        found = engine.activations(x.numpy(), names, after=after, threads=threads)
+        route = engine.route(tuple(x.shape), tuple(names), after, records=True)
+        recorded, tape = engine.run(route, x.numpy(), threads=threads)
+        gradient = engine.backward(route, tape, {name: given[name].numpy() for name in given}, threads=threads)
+    for name, expected in exact.items():
         assert relative_error(found[name], expected) < 2e-5, name
+        assert relative_error(recorded[name], expected) < 2e-5, name
+
+    ends = engine.activations(x.numpy(), [stage.name for stage in route.stages], after=after)
+    layers = net.architecture.route(x.shape, names, after)
+    before_relu = [layer.name for layer, following in pairwise(layers) if isinstance(following, ReLU)]
+    ends |= engine.activations(x.numpy(), [*ends, *before_relu], after=after)
+    x = x.double().requires_grad_()
+    maps = pinned(net, ends).activations(x, names, after=after)
+    sum((maps[name] * given[name]).sum() for name in maps).backward()
+    # A pool may take a near-tie for a tie, which moves the gradient there. Elsewhere it must be right.
+    assert relative_error(gradient, x.grad) < 2e-2
+    assert ((torch.from_numpy(gradient) - x.grad).abs() > 1e-4 * x.grad.abs().max()).float().mean() < 0.02
 
 
 @pytest.mark.parametrize(("kernel", "tile"), [(k, tile) for k, tiles in toom_cook.TILES.items() for tile in tiles])
@@ -81,6 +120,9 @@ def any_layer(draw, name):
                 Conv(name, channels=channels, padding=draw(st.integers(0, 4)), **window),
                 FullyConnected(name, channels=channels, kernel=window["kernel"]),
                 MaxPool(name),
+                MaxPool(name, round_up=True, **window),
+                AveragePool(name, padding=draw(st.integers(0, window["kernel"] // 2)), **window),
+                L2Pool(name),
                 MaxPool(name, padding=draw(st.integers(0, window["kernel"] // 2)), **window),
                 LRN(name, size=window["kernel"], alpha=0.1, beta=draw(st.sampled_from([0.75, 0.6]))),
                 BatchNorm(name),

@@ -19,6 +19,8 @@ LEVELS = [
     {"evaluation", "svm"},
     {"network"},
     {"effective_field", "frozen"},
+    {"perceptual"},
+    {"distances", "style"},
     {"plots"},
     {"cli"},
     {"__init__", "__main__"},

@@ -18,6 +18,9 @@ if TYPE_CHECKING:
     from vggnet.network import create as create
     from vggnet.network import load as load
     from vggnet.network import save as save
+    from vggnet.perceptual import DISTS as DISTS
+    from vggnet.perceptual import LPIPS as LPIPS
+    from vggnet.perceptual import PerceptualLoss as PerceptualLoss
     from vggnet.svm import train_svm as train_svm
 
 # Names are imported on first use, since importing torch takes longer than classifying a photo.
@@ -29,6 +32,7 @@ _HOMES = {
     "evaluation": ["evaluate"],
     "frozen": ["Frozen", "freeze"],
     "network": ["Network", "create", "load", "save"],
+    "perceptual": ["DISTS", "LPIPS", "PerceptualLoss"],
     "svm": ["train_svm"],
 }
 

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from math import prod
 from typing import Any
 
-from vggnet.architecture import LRN, Conv, Dropout, Layer, MaxPool, ReLU, Shape, Window
+from vggnet.architecture import LRN, Conv, Dropout, L2Pool, Layer, MaxPool, ReLU, Shape, Window
 
 BYTES = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2, "int8": 1}
 INDEX_BYTES = 8
@@ -78,7 +78,7 @@ def _kept_per_output(layer: Layer, item_bytes: int) -> int:
     """What the backward pass needs beside the input: the winner's place, the output, the divisor or the mask."""
     if isinstance(layer, MaxPool):
         return INDEX_BYTES
-    return item_bytes if isinstance(layer, ReLU | LRN) or (isinstance(layer, Dropout) and layer.rate) else 0
+    return item_bytes if isinstance(layer, ReLU | LRN | L2Pool) or (isinstance(layer, Dropout) and layer.rate) else 0
 
 
 def combine(name: str, costs: Sequence[Cost], last: Cost | None = None) -> Cost:

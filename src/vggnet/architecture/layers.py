@@ -1,13 +1,15 @@
 """The kinds of layer. Each knows the shape that it gives and the tensors that it holds."""
 
 from dataclasses import dataclass
-from math import inf
+from math import inf, pi, sin
 from numbers import Real
 from typing import NamedTuple
 
 from vggnet.errors import VGGError
 
 LARGEST_NUMBER = 10**9
+L2_POOL_EPSILON = 1e-12
+"""Added under the root, whose slope at zero is infinite."""
 
 
 def require_whole(what: str, value: object, least: int = 1) -> None:
@@ -150,6 +152,24 @@ class AveragePool(Pool):
     """Padding counts as zeros in the mean."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class L2Pool(Pool):
+    """The root of the mean square under a Hann window, which does not alias (Ding et al., arXiv 2004.07728)."""
+
+    kernel: int = 3
+    padding: int = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.round_up:
+            raise VGGError(f"{self.name}: an L2 pool cannot round up")
+
+    @property
+    def window(self) -> list[list[float]]:
+        hann = [sin(pi * i / (self.kernel + 1)) ** 2 * 2 / (self.kernel + 1) for i in range(1, self.kernel + 1)]
+        return [[row * column for column in hann] for row in hann]
+
+
 @dataclass(frozen=True)
 class ReLU(Layer):
     pass
@@ -199,6 +219,7 @@ KINDS: dict[str, type[Layer]] = {
     "fc": FullyConnected,
     "max_pool": MaxPool,
     "average_pool": AveragePool,
+    "l2_pool": L2Pool,
     "relu": ReLU,
     "batch_norm": BatchNorm,
     "lrn": LRN,

@@ -1,7 +1,6 @@
 """`vgg classify`."""
 
 import json
-import sys
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -28,8 +27,6 @@ def classify(
     """Name what pictures show."""
     from vggnet.classify import Classifier
 
-    # Numba imports SciPy's BLAS if it can. Nothing here uses it, and it is an eighth of the time for one photo.
-    sys.modules.setdefault("scipy.linalg.cython_blas", None)  # type: ignore[arg-type]
     files = options.find_pictures(paths)
     classifier = Classifier(models or "vgg16", **options.viewing(protocol, scales, mirror, threads))
     results = progress(classifier.each(files, top), total=len(files))

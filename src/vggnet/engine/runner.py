@@ -1,26 +1,28 @@
-"""The calls that the engine offers: scores, the score map and named activations."""
+"""The calls that the engine offers: scores, the score map, named activations and their gradient.
+
+Whatever imports Numba is imported late, so that it loads while the weights are packed.
+"""
 
 import hashlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import lru_cache, partial
 from math import ceil
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from vggnet.architecture import Conv, Shape
-from vggnet.engine.cpu.packing import absorbs, aligned, pack, padded_channels, unpack
+from vggnet.architecture import Conv
+from vggnet.engine.cpu.packing import absorbs, aligned, new_maps, pack, unpack
+from vggnet.engine.route import Route
 from vggnet.engine.stages import fuse
 from vggnet.errors import VGGError
 from vggnet.threads import in_parallel, thread_count
 from vggnet.weights import Floats, Model
 
-if TYPE_CHECKING:
-    from vggnet.engine.cpu.program import Program
-
 # A longer batch runs in parts, so that the workspace does not grow with it.
 MOST_VALUES_AT_ONCE = 32 * 3 * 224 * 224
 MOST_IMAGES_AT_ONCE = 256
+MOST_PLANS = 256
 FEWEST_IMAGES_FOR_A_TEAM = 16
 """A long batch goes to two teams of threads, which share no maps: up to 12% quicker where cores share no cache."""
 
@@ -42,7 +44,8 @@ class Engine:
         calls: list[Callable[[], Any]] = [_load_kernels, *packing]
         self._tensors: dict[str, Floats] = dict(zip(keys, in_parallel(calls, thread_count(None))[1:], strict=True))
         self._tensors |= {key: tensor.copy() for key, tensor in model.tensors.items() if key not in self._convs}
-        self._plan = lru_cache(maxsize=32)(partial(_plan, self._tensors))
+        self._route = lru_cache(MOST_PLANS)(partial(Route.find, self.architecture, self.convention))
+        self._plan = lru_cache(MOST_PLANS)(partial(_plan, self._tensors))
 
     def scores(self, x: Floats, *, threads: int | None = None) -> Floats:
         """(N, classes) before softmax: the score map's mean."""
@@ -58,28 +61,58 @@ class Engine:
     ) -> dict[str, Floats]:
         """The named layers' outputs as (N, C, H, W), stored channels last. With `after`, `x` is that layer's output."""
         names = tuple(names)
-        stages = tuple(fuse(self.architecture.route(x.shape, names, after), names, absorbs))
-        if x.dtype != np.float32:
-            raise VGGError(f"the engine takes float32, not {x.dtype}")
-        if not x.flags.aligned or min(x.strides) < 0:
-            x = x.copy()
+        maps, _ = self.run(self.route(x.shape, names, after), x, threads=threads)
+        return {name: maps[name] for name in names}
 
-        shape, buffers, results = Shape(*x.shape[1:]), [], {}
-        for stage in stages:
-            shape = stage.output(shape)
-            if stage.name in names:
-                buffers.append(aligned(len(x), shape.height, shape.width, padded_channels(stage.conv, shape.channels)))
-                results[stage.name] = buffers[-1][..., : shape.channels].transpose(0, 3, 1, 2)
+    def route(self, shape: tuple[int, ...], names: tuple[str, ...], after: str | None, records: bool = False) -> Route:
+        return self._route(shape, names, after, records)
 
-        convention = self.convention if after is None else None
-        parts, teams, team_size = _divide(x, thread_count(threads))
+    def run(self, route: Route, x: Floats, *, threads: int | None = None) -> tuple[dict[str, Floats], Floats]:
+        """The wanted layers' outputs, and the tape that `backward` needs if the route records."""
+        from vggnet.engine.cpu.forward import Forward
+        from vggnet.engine.cpu.tape import tape_length
+
+        maps = {stage.name: new_maps(len(x), shape, stage.conv) for stage, shape in route.outputs()}
+        tape, x = aligned(len(x), tape_length(route)), _readable(x)
+        self._launch(Forward, route, [tape, x, *maps.values()], threads, x.strides)
+        return maps, tape
+
+    def backward(
+        self,
+        route: Route,
+        tape: Floats,
+        gradients: Mapping[str, Floats],
+        *,
+        total: Floats | None = None,
+        in_place: bool = False,
+        threads: int | None = None,
+    ) -> Floats:
+        """The gradient of a run's input, from those of its outputs. It is added to `total` if that is given.
+
+        `in_place` saves a copy by overwriting the deepest gradient. That one, and a `total` that is not pictures, must
+        be arrays that the engine has returned.
+        """
+        from vggnet.engine.cpu.backward import Backward
+
+        shape, result = route.shapes[0], total
+        if result is None:
+            result = aligned(len(tape), *shape) if route.convention else new_maps(len(tape), shape)
+        arrays = [result, *(_readable(gradients[name]) for name in route.wanted)]
+        expected = [shape, *(shape for _, shape in route.outputs())]
+        assert [array.shape for array in arrays] == [(len(tape), *shape) for shape in expected]
+        strides = tuple(array.strides for array in arrays)
+        self._launch(Backward, route, [tape, *arrays], threads, strides, in_place, total is not None)
+        return result
+
+    def _launch(
+        self, planner: type, route: Route, arrays: Sequence[Floats], threads: int | None, *details: Hashable
+    ) -> None:
+        parts, teams, team_size = _divide(arrays[1], thread_count(threads))
         runs = []
-        for arguments in zip(*(np.array_split(array, parts) for array in (x, *buffers)), strict=True):
-            if len(arguments[0]):
-                program = self._plan(team_size, arguments[0].shape, x.strides, convention, stages, names)
-                runs.append(partial(program.run, arguments))
+        for arguments in zip(*(np.array_split(array, parts) for array in arrays), strict=True):
+            if images := len(arguments[0]):
+                runs.append(partial(self._plan(planner, route, images, team_size, *details).run, arguments))
         in_parallel(runs, teams)
-        return {name: results[name] for name in names}
 
     def to_model(self) -> Model:
         tensors = {
@@ -112,7 +145,11 @@ def _load_kernels() -> None:
     compiled()
 
 
-def _plan(tensors: Mapping[str, Floats], threads: int, *task: Any) -> "Program":
-    from vggnet.engine.cpu.planner import Planner
+def _plan(tensors: Mapping[str, Floats], planner: type, route: Route, images: int, threads: int, *details: Any) -> Any:
+    return planner(tensors, route, images, threads).plan(*details)
 
-    return Planner(tensors, threads).plan(*task)
+
+def _readable(x: Floats) -> Floats:
+    if x.dtype != np.float32:
+        raise VGGError(f"the engine takes float32, not {x.dtype}")
+    return x if x.flags.aligned and min(x.strides) >= 0 else x.copy()

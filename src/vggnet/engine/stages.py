@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 
-from vggnet.architecture import LRN, AveragePool, BatchNorm, Conv, Dropout, Layer, MaxPool, ReLU, Shape
+from vggnet.architecture import LRN, AveragePool, BatchNorm, Conv, Dropout, Layer, MaxPool, Pool, ReLU, Shape
 from vggnet.errors import VGGError
 
 
@@ -16,7 +16,7 @@ class Stage:
     conv: Conv | None = None
     norm: BatchNorm | None = None
     relu: ReLU | None = None
-    pool: MaxPool | None = None
+    pool: Pool | None = None
     lrn: LRN | None = None
 
     def output(self, shape: Shape) -> Shape:
@@ -40,10 +40,8 @@ def _missing_kernel(layer: Layer) -> str | None:
     match layer:
         case Conv(groups=groups) if groups > 1:
             return "a convolution in groups"
-        case MaxPool(round_up=True):
-            return "a pool that rounds up"
-        case AveragePool():
-            return "an average pool"
+        case AveragePool(round_up=True):
+            return "an average pool that rounds up"
     return None
 
 
@@ -67,7 +65,7 @@ def _extended(stage: Stage, layer: Layer) -> Stage:
             return replace(stage, norm=layer)
         case ReLU():
             return replace(stage, relu=layer)
-        case MaxPool():
+        case Pool():
             return replace(stage, pool=layer)
         case LRN():
             return replace(stage, lrn=layer)

@@ -1,9 +1,13 @@
 """From layers to PyTorch's modules and back."""
 
+from dataclasses import replace
+
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from vggnet.architecture import LRN, AveragePool, BatchNorm, Conv, Dropout, FullyConnected, Layer, MaxPool, ReLU
+from vggnet.architecture import LRN, AveragePool, BatchNorm, Conv, Dropout, FullyConnected, L2Pool, Layer, MaxPool, ReLU
+from vggnet.architecture.layers import L2_POOL_EPSILON
 from vggnet.errors import VGGError
 
 
@@ -16,6 +20,23 @@ class HeadConv2d(nn.Conv2d):
         return functional.linear(input.flatten(1), self.weight.flatten(1), self.bias)[:, :, None, None]
 
 
+class L2Pool2d(nn.Module):
+    def __init__(self, layer: L2Pool) -> None:
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x: Tensor) -> Tensor:
+        with torch.autocast(x.device.type, enabled=False):  # squares overflow half precision, and epsilon vanishes
+            squares = at_least_float32(x).square()
+            window = torch.tensor(self.layer.window, dtype=squares.dtype, device=x.device).expand(x.shape[1], 1, -1, -1)
+            mean = functional.conv2d(squares, window, None, self.layer.stride, self.layer.padding, groups=x.shape[1])
+            return (mean + L2_POOL_EPSILON).sqrt().to(x.dtype)
+
+
+def at_least_float32(x: Tensor) -> Tensor:
+    return x if x.dtype == torch.float64 else x.float()
+
+
 def to_module(layer: Layer, inputs: int) -> nn.Module:
     match layer:
         case Conv():
@@ -25,6 +46,8 @@ def to_module(layer: Layer, inputs: int) -> nn.Module:
             return nn.MaxPool2d(layer.kernel, layer.stride, layer.padding, ceil_mode=layer.round_up)
         case AveragePool():
             return nn.AvgPool2d(layer.kernel, layer.stride, layer.padding, ceil_mode=layer.round_up)
+        case L2Pool():
+            return L2Pool2d(layer)
         case BatchNorm():
             return nn.BatchNorm2d(inputs, layer.epsilon)
         case ReLU():
@@ -47,6 +70,8 @@ def to_layer(name: str, module: nn.Module, in_head: bool) -> Layer:
                 return MaxPool(name, round_up=module.ceil_mode, **window)
             case nn.AvgPool2d(count_include_pad=True, divisor_override=None) if window := _window(module):
                 return AveragePool(name, round_up=module.ceil_mode, **window)
+            case L2Pool2d():
+                return replace(module.layer, name=name)
             case nn.BatchNorm2d(affine=True, track_running_stats=True):
                 return BatchNorm(name, epsilon=module.eps)
             case nn.ReLU():

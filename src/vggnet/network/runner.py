@@ -44,7 +44,7 @@ class Runner(nn.Module, ABC):
             given = x.dtype if isinstance(x, Tensor) else type(x).__name__
             raise VGGError(f"expected a float tensor in [0, 1], not {given}: convert it, and divide bytes by 255")
         if self.checks_range and after is None and not (self.training or is_recording()) and x.numel():
-            _check_range(x)
+            check_range(x)
             self.checks_range = False
         return self._activations(x, (names,) if isinstance(names, str) else tuple(names), after)
 
@@ -60,15 +60,18 @@ def is_recording() -> bool:
     return torch.compiler.is_compiling() or bool(torch.jit.is_tracing())  # type: ignore[attr-defined, no-untyped-call]
 
 
-def _check_range(x: Tensor) -> None:
-    low, high = (0, 1) if x.is_meta else map(float, x.detach().aminmax())
-    if low < -0.5 or high > 1.5:
+def check_range(x: Tensor, value_range: tuple[float, float] | None = None) -> None:
+    """Refuse values more than half the range outside a loss's `value_range`, or outside a network's [0, 1]."""
+    (black, white), taker = value_range or (0, 1), "the loss" if value_range else "the network"
+    low, high = (black, white) if x.is_meta else map(float, x.detach().aminmax())
+    if low < black - (white - black) / 2 or high > white + (white - black) / 2:
         if low >= 0 and high > 10:
-            cause = "like 0-255: divide them by 255"
+            cause = "like 0-255: " + ("pass value_range=(0, 255)" if value_range else "divide them by 255")
         elif low >= -1 and high <= 1:
-            cause = "like [-1, 1]: pass (x + 1) / 2"
+            cause = "like [-1, 1]: " + ("pass value_range=(-1, 1)" if value_range else "pass (x + 1) / 2")
         else:
-            cause = "already normalised: leave that step out, since the network does it"
+            cause = f"already normalised: leave that step out, since {taker} does it"
         raise VGGError(
-            f"the network takes RGB in [0, 1], but the values run from {low:.3g} to {high:.3g} and look {cause}"
+            f"{taker} takes RGB in [{black:g}, {white:g}], but the values run from {low:.3g} to {high:.3g} "
+            f"and look {cause}"
         )

@@ -12,7 +12,7 @@ from matplotlib.patches import Patch
 
 from vggnet.analysis import Comparison, Cost
 from vggnet.analysis.sheet import Sheet
-from vggnet.architecture import LRN, AveragePool, BatchNorm, Conv, Dropout, FullyConnected, MaxPool, ReLU
+from vggnet.architecture import LRN, AveragePool, BatchNorm, Conv, Dropout, FullyConnected, L2Pool, MaxPool, ReLU
 from vggnet.errors import VGGError
 from vggnet.files import PLOT_FORMATS, check_suffix, replacing
 
@@ -27,6 +27,7 @@ KINDS = {
     Conv: ("convolution", BLUE),
     MaxPool: ("max pool", ORANGE),
     AveragePool: ("average pool", YELLOW),
+    L2Pool: ("L2 pool", YELLOW),
     LRN: ("local response normalisation", PINK),
     FullyConnected: ("fully connected", GREEN),
 }

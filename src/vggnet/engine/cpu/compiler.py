@@ -1,13 +1,15 @@
-"""Compiles the kernels once per machine, and loads them from the user's cache after that."""
+"""Compiles the kernels once per machine, and loads their machine code from the user's cache after that.
+
+Numba's own cache would first set up its compiler, which costs half a second and 70 MB in every process.
+"""
 
 import hashlib
 import inspect
 import os
-import shutil
 import sys
-import tempfile
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,70 +17,120 @@ import numba
 from llvmlite import binding
 from platformdirs import user_cache_path
 
-from vggnet.engine.cpu.kernels import plain, sparse, winograd, worker
+from vggnet.architecture.layers import L2_POOL_EPSILON
+from vggnet.engine.cpu.kernels import comparing, direct, layout, lrn, pooling, signs, sparse, winograd, worker
 from vggnet.engine.cpu.target import LANES
+from vggnet.errors import VGGError
+from vggnet.files import replacing
 
 Kernel = Callable[..., None]
 
 KERNELS: tuple[Kernel, ...] = (
     worker.work,
-    plain.pointwise,
-    plain.max_pool,
-    plain.normalise,
+    layout.pointwise,
+    layout.arrange_weights,
+    signs.note_signs,
+    signs.relu_backward,
+    pooling.max_pool,
+    pooling.max_pool_backward,
+    pooling.average_pool,
+    pooling.average_pool_backward,
+    lrn.normalise,
+    lrn.normalise_backward,
     sparse.list_nonzeros,
     sparse.convolve_sparse,
+    direct.convolve_backward,
     winograd.share_inputs,
     winograd.share_weights,
     winograd.convolve,
+    comparing.compare,
 )
+DIGEST_BYTES = hashlib.sha256().digest_size
 
-_compiled: dict[Kernel, Any] = {}
+_addresses: dict[Kernel, int] = {}
+_linkers: list[Any] = []  # they own the memory that the code lies in
 _lock = threading.Lock()
 
 if hasattr(os, "register_at_fork"):  # a child must not inherit a compilation half done
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
-def compiled() -> dict[Kernel, Any]:
-    """Each kernel as a C function, which runs without the interpreter's lock."""
-    if not _compiled:
+def compiled() -> dict[Kernel, int]:
+    """The address of each kernel as a C function, which runs without the interpreter's lock."""
+    if not _addresses:
         with _lock:
-            _compiled.update(_compiled or _load())
-    return _compiled
+            _addresses.update(_addresses or _link(_cached_code()))
+    return _addresses
 
 
-def _load() -> dict[Kernel, Any]:
-    folder = Path(numba.config.CACHE_DIR or user_cache_path("vggnet")) / f"kernels-{_fingerprint()}"
+def _cached_code() -> bytes:
+    path = Path(numba.config.CACHE_DIR or user_cache_path("vggnet")) / f"kernels-{_fingerprint()}"
+    with suppress(OSError):
+        stored = path.read_bytes()
+        if stored[:DIGEST_BYTES] == hashlib.sha256(stored[DIGEST_BYTES:]).digest():
+            return stored[DIGEST_BYTES:]
+    print("vggnet: compiling the engine for this processor, once...", file=sys.stderr, flush=True)
+    code: bytes = _machine().emit_object(kernel_module())
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()  # or Numba would quietly pick a folder that ignores the fingerprint
-        return _compile(folder, "once")
-    except OSError as error:
-        return _compile(None, f"each time, until NUMBA_CACHE_DIR names a folder that works ({error})")
-    except Exception:  # unpickling a damaged file can raise anything
-        shutil.rmtree(folder, ignore_errors=True)
-        return _compile(folder, "again, since the cached copy was damaged")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as draft:
+            draft.write_bytes(hashlib.sha256(code).digest() + code)
+    except (OSError, VGGError) as error:
+        print(
+            f"vggnet: it compiles each time, until NUMBA_CACHE_DIR names a folder that works ({error})", file=sys.stderr
+        )
+    return code
 
 
-def _compile(folder: Path | None, how_often: str) -> dict[Kernel, Any]:
-    functions: dict[Kernel, Any] = {}
-    announced = False
-    users_setting, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder or "")
-    try:
-        for kernel in KERNELS:
-            signature = numba.void(*[numba.int64] * len(inspect.signature(kernel).parameters))
-            functions[kernel] = numba.cfunc(signature, cache=folder is not None, error_model="numpy")(kernel)
-            if not (functions[kernel].cache_hits or announced):
-                print(f"vggnet: compiling the engine for this processor, {how_often}...", file=sys.stderr, flush=True)
-                announced = True
-    finally:
-        numba.config.CACHE_DIR = users_setting
-    return functions
+def kernel_module() -> Any:
+    """All the kernels as optimised LLVM code, which needs nothing of Numba or Python."""
+    whole = binding.parse_assembly("")
+    for kernel in KERNELS:
+        signature = numba.void(*[numba.int64] * len(inspect.signature(kernel).parameters))
+        function = numba.cfunc(signature, error_model="numpy")(kernel)
+        module = binding.parse_assembly(function.inspect_llvm())
+        for defined in module.functions:
+            if defined.name == function.native_name:
+                defined.name = _symbol(kernel)
+            elif not defined.is_declaration:
+                defined.linkage = "internal"
+        whole.link_in(module)
+    passes = binding.create_new_module_pass_manager()  # no kernel raises, so these remove the code that reports it
+    passes.add_ipsccp_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_global_dead_code_eliminate_pass()
+    passes.run(whole, binding.create_pass_builder(_machine(), binding.create_pipeline_tuning_options()))
+    return whole
+
+
+def _link(code: bytes) -> dict[Kernel, int]:
+    linker = binding.create_mcjit_compiler(binding.parse_assembly(""), _machine())
+    linker.add_object_file(binding.ObjectFileRef.from_data(code))
+    linker.finalize_object()
+    _linkers.append(linker)
+    return {kernel: linker.get_function_address(_symbol(kernel)) for kernel in KERNELS}
+
+
+def _symbol(kernel: Kernel) -> str:
+    return f"vggnet_{kernel.__name__}"
+
+
+def _machine() -> Any:
+    """This processor, with the settings that Numba uses for it."""
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    binding.initialize_native_asmparser()
+    target = binding.Target.from_triple(binding.get_process_triple())
+    cpu, features = binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
+    relocation = "static" if target.name.startswith("x86") else "default"
+    return target.create_target_machine(cpu, features, opt=3, reloc=relocation, jit=True)
 
 
 def _fingerprint() -> str:
-    """Everything that the machine code depends on. Numba itself notices changes only in a function's own file."""
+    """Everything that the machine code depends on."""
     here = Path(__file__).parent
-    sources = [here / "jobs.py", here / "target.py", here / "toom_cook.py", *sorted(here.glob("kernels/*.py"))]
-    setting = LANES, numba.__version__, binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
+    names = "compiler.py", "jobs.py", "target.py", "toom_cook.py"
+    sources = [*(here / name for name in names), *sorted(here.glob("kernels/*.py"))]
+    processor = binding.get_process_triple(), binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
+    setting = LANES, L2_POOL_EPSILON, numba.__version__, binding.llvm_version_info, processor
     return hashlib.sha256(b"".join([repr(setting).encode(), *map(Path.read_bytes, sources)])).hexdigest()[:16]

@@ -29,21 +29,26 @@ MOST_SPARSE_SUMS = 32_768
 
 
 def add_winograd(
-    program: Program, conv: Conv, weights: int, source: Map, target: Map, finish: Finish, pool: bool
+    program: Program,
+    kernel: int,
+    padding: int,
+    weights: int,
+    source: Map,
+    target: Map,
+    finish: Finish,
+    pool: bool = False,
 ) -> None:
     def tiled(tile: int) -> Winograd:
         cell = 2 if pool and tile % 2 else 1
         across, down = (pieces(side << pool, tile * cell) for side in (target.width, target.height))
         cells = source.images * down * across
-        return Winograd(
-            source, target, finish, weights, conv.kernel, conv.padding, pool, tile, cell, across, down, cells
-        )
+        return Winograd(source, target, finish, weights, kernel, padding, pool, tile, cell, across, down, cells)
 
     # On a picture's three channels the time goes into writing the outputs, so a large tile would add only error.
-    sides = [tile for tile in TILES[conv.kernel] if tile <= 4 or source.channels > 3]
+    sides = [tile for tile in TILES[kernel] if tile <= 4 or source.channels > 3]
     job = min(map(tiled, sides), key=_cost)
-    products, tiles, panels = (job.tile + job.kernel - 1) ** 2, job.cells * job.cell**2, pieces(conv.channels, PANEL)
-    if tiles > conv.channels and products * source.channels * conv.channels <= MOST_SHARED_WEIGHTS:
+    products, tiles, panels = (job.tile + job.kernel - 1) ** 2, job.cells * job.cell**2, pieces(target.channels, PANEL)
+    if tiles > target.channels and products * source.channels * target.channels <= MOST_SHARED_WEIGHTS:
         block = max(FEWEST_BLOCK_TILES, BLOCK_FLOATS // (products * max(DEPTH, source.channels)) // ROWS * ROWS)
         blocks = min(job.cells, pieces(tiles, block * program.threads) * program.threads)
         job = job._replace(blocks=blocks, shared_weights=program.shared(panels * winograd.panel_size(job)))

@@ -3,13 +3,14 @@
 Addresses and strides count floats, not bytes.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 from vggnet.architecture import Shape
 
 
 class Map(NamedTuple):
-    """Feature maps in memory. Only a caller's input has a `channel_stride` other than 1."""
+    """Feature maps in memory. Only a caller's array has a `channel_stride` other than 1."""
 
     address: int
     images: int
@@ -27,6 +28,16 @@ class Map(NamedTuple):
         row_stride = width * pixel_stride
         return cls(address, images, height, width, channels, height * row_stride, row_stride, pixel_stride, 1)
 
+    @classmethod
+    def strided(cls, address: int, shape: Sequence[int], strides: Sequence[int]) -> Self:
+        """The maps of an (N, C, H, W) array, whose strides count bytes."""
+        images, channels, height, width = shape
+        return cls(address, images, height, width, channels, *(strides[axis] // 4 for axis in (0, 2, 3, 1)))
+
+    @property
+    def rows(self) -> int:
+        return self.images * self.height
+
     @property
     def shape(self) -> Shape:
         return Shape(self.channels, self.height, self.width)
@@ -43,18 +54,34 @@ class Finish(NamedTuple):
     relu: int
 
 
+NO_MAP = Map(*[0] * len(Map._fields))
+
+
 class Pointwise(NamedTuple):
     source: Map
     target: Map
     finish: Finish
+    adds: int = 0  # whether the result is added to the target
+
+
+class Signs(NamedTuple):
+    maps: Map
+    signs: Map  # its channels are groups of SIGN_GROUP bits, which follow one another along a row
 
 
 class Pooling(NamedTuple):
+    """Backward, here and in the next two jobs, the maps hold gradients and the source is the one that is written."""
+
     source: Map
     target: Map
     kernel: int
     stride: int
     padding: int
+    window: int  # an average's weights, [kernel][kernel]
+    squares: int  # whether it is the root of the average of squares
+    kept_source: Map  # from the tape: an L2 pool's input
+    kept_target: Map  # ... and its output, or a byte for each winner of a max-pool
+    adds: int = 0
 
 
 class Normalisation(NamedTuple):
@@ -62,6 +89,47 @@ class Normalisation(NamedTuple):
     target: Map
     size: int
     constants: int  # the address of k, alpha and beta
+    kept_source: Map
+
+
+class Direct(NamedTuple):
+    source: Map
+    target: Map
+    weights: int  # as for Sparse
+    kernel: int
+    stride: int
+    padding: int
+
+
+class Axis(NamedTuple):
+    """One axis of an array of weights, which may be stored in panels."""
+
+    count: int
+    stride: int
+    panel_stride: int
+
+
+class Arranging(NamedTuple):
+    source: int
+    target: int  # as for Winograd
+    outputs: Axis
+    inputs: Axis
+    taps: Axis
+    flips: int  # whether the taps are reversed
+
+
+ABSOLUTE, SQUARED, UNIT_SQUARED = range(3)
+"""The kinds of distance. The last first divides each pixel by its length plus UNIT_EPSILON, as LPIPS does."""
+UNIT_EPSILON = 1e-10
+
+
+class Comparing(NamedTuple):
+    first: Map
+    second: Map
+    kind: int
+    weights: int  # one for each channel
+    totals: int  # a float64 for each row
+    overwrites: int  # whether `first` gets the gradient
 
 
 class Winograd(NamedTuple):
@@ -103,4 +171,4 @@ class Sparse(NamedTuple):
     lists: int  # [image][y][x][channel block][LIST]: a count, then pairs of a weight offset and a value
 
 
-Job = Pointwise | Pooling | Normalisation | Winograd | Sparse
+Job = Pointwise | Signs | Pooling | Normalisation | Direct | Arranging | Comparing | Winograd | Sparse

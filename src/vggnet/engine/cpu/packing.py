@@ -5,7 +5,7 @@ from math import ceil, prod
 import numpy as np
 from numpy.typing import NDArray
 
-from vggnet.architecture import Conv, FullyConnected, MaxPool
+from vggnet.architecture import Conv, FullyConnected, MaxPool, Shape
 from vggnet.engine.cpu.target import LINE, PANEL, WIDE_PANEL
 from vggnet.engine.cpu.toom_cook import TILES
 from vggnet.weights import Floats
@@ -28,12 +28,18 @@ def uses_winograd(conv: Conv) -> bool:
 
 
 def absorbs(conv: Conv, pool: MaxPool) -> bool:
-    return uses_winograd(conv) and (pool.kernel, pool.stride, pool.padding) == (2, 2, 0)
+    return uses_winograd(conv) and (pool.kernel, pool.stride, pool.padding) == (2, 2, 0) and not pool.round_up
 
 
 def padded_channels(conv: Conv | None, channels: int) -> int:
     """The room that each pixel of an output needs, since kernels write whole panels."""
     return ceil(channels / _panel_width(conv)) * _panel_width(conv)
+
+
+def new_maps(images: int, shape: Shape, conv: Conv | None = None) -> Floats:
+    """Uninitialised (N, C, H, W), stored channels last with that room."""
+    room = aligned(images, shape.height, shape.width, padded_channels(conv, shape.channels))
+    return room[..., : shape.channels].transpose(0, 3, 1, 2)
 
 
 def pack(conv: Conv, weight: Floats) -> Floats:

@@ -20,7 +20,7 @@ from vggnet.weights import Floats
 
 BUFFER_SHIFT = 48
 """A program names buffers before they exist: an address holds its buffer's number above this bit, 0 if it is real."""
-STEP_FIELDS = 40
+STEP_FIELDS = 48
 """Room for a kernel's address, its number of tasks and the longest job."""
 
 if sys.platform == "win32":
@@ -28,6 +28,7 @@ if sys.platform == "win32":
 else:
     _give_way = ctypes.CDLL(None).sched_yield
 _GIVE_WAY = ctypes.cast(_give_way, ctypes.c_void_p).value
+_WORK = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 6)
 
 
 class Program:
@@ -68,24 +69,28 @@ class Program:
         return self._shared
 
     def add(self, kernel: Kernel, job: Job, tasks: int, scratch: int = 0) -> None:
-        step = [compiled()[kernel].address, tasks, *_flatten(job)]
+        step = [compiled()[kernel], tasks, *_flatten(job)]
         self._steps.append(step + [0] * (STEP_FIELDS - len(step)))
         self._scratch = max(self._scratch, scratch)
 
     @cached_property
-    def _table(self) -> NDArray[np.int64]:
-        return np.array(self._steps, np.int64)
+    def _table(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Each field's buffer, and the rest of it."""
+        fields = np.array(self._steps, np.int64)
+        numbers = fields.clip(min=0) >> BUFFER_SHIFT
+        return numbers, fields - (numbers << BUFFER_SHIFT)
 
-    def run(self, arguments: Sequence[Floats]) -> None:
+    def run(self, arguments: Sequence[NDArray[Any]]) -> None:
         with borrowed([*[self._scratch] * self.threads, *self._temporaries.values()]) as buffers:
             bases = np.zeros(self._next_buffer(), np.int64)
             bases[[*self._arguments, *self._temporaries]] = list(map(address, [*arguments, *buffers[self.threads :]]))
-            steps = bases[self._table >> BUFFER_SHIFT] + (self._table & ((1 << BUFFER_SHIFT) - 1))
+            numbers, offsets = self._table
+            steps = bases[numbers] + offsets
             counters = aligned(len(steps), 2, LINE)
             counters[:] = 0
 
             def take_part(scratch: Floats, *kept_alive: object) -> None:
-                enter = compiled()[work].ctypes
+                enter = _WORK(compiled()[work])
                 enter(address(steps), len(steps), 2 * STEP_FIELDS, address(counters), address(scratch), _GIVE_WAY)
 
             for scratch in buffers[1 : self.threads]:  # each holds the memory, in case Ctrl-C ends this call early

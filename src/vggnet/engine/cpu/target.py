@@ -33,3 +33,5 @@ SPARSE_DEPTH = 8192 // WIDE_PANEL
 """Input channels in one sparse product, so that their weights fit a first-level cache of 32 KB."""
 LINE = 16
 """Floats in a cache line."""
+SIGN_GROUP = 16
+"""Channels whose signs are stored as one integer. It divides every panel."""

@@ -19,11 +19,18 @@ def helper(function: F) -> F:
     return cast(F, register_jitable(error_model="numpy", _nrt=False)(function))
 
 
+def summing(function: F) -> F:
+    """A helper whose sums may be added up in vectors."""
+    return cast(F, register_jitable(error_model="numpy", _nrt=False, fastmath={"reassoc", "contract"})(function))
+
+
 def _primitive(function: Callable[..., Any]) -> Callable[..., Any]:
     return cast(Callable[..., Any], intrinsic(function))
 
 
-def _pointer(builder: Any, address: Any, kind: Any) -> Any:
+def to_pointer(builder: Any, address: Any, kind: Any) -> Any:
+    # Numba inlines a helper after LLVM has rewritten its pointers as offsets from null, whose stores LLVM then drops.
+    builder.function.attributes.update(["null_pointer_is_valid"])  # `add` takes only what llvmlite has listed
     return builder.inttoptr(builder.shl(address, I64(2)), kind.as_pointer())
 
 
@@ -38,19 +45,20 @@ def read(typing: Any, record: Any, address: Any) -> Any:
     kind = _record_type(record.instance_class)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.load(_pointer(builder, arguments[1], context.get_value_type(kind)))
+        return builder.load(to_pointer(builder, arguments[1], context.get_value_type(kind)))
 
     return kind(record, types.int64), generate
 
 
 def _view(kind: Any) -> Callable[..., Any]:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return _pointer(builder, arguments[0], context.get_value_type(kind))
+        return to_pointer(builder, arguments[0], context.get_value_type(kind))
 
     return _primitive(lambda typing, address: (types.CPointer(kind)(types.int64), generate))
 
 
-floats, integers, longs = _view(types.float32), _view(types.int32), _view(types.int64)
+floats, doubles = _view(types.float32), _view(types.float64)
+octets, integers, longs = _view(types.uint8), _view(types.int32), _view(types.int64)
 
 
 @_primitive
@@ -58,7 +66,7 @@ def increment(typing: Any, address: Any) -> Any:
     """Add one to a 64-bit counter, atomically, and return what it was."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.atomic_rmw("add", _pointer(builder, arguments[0], I64), I64(1), "acq_rel")
+        return builder.atomic_rmw("add", to_pointer(builder, arguments[0], I64), I64(1), "acq_rel")
 
     return types.int64(types.int64), generate
 
@@ -68,7 +76,7 @@ def observe(typing: Any, address: Any) -> Any:
     """Read a counter. What other threads wrote before their `increment` is then visible."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.load_atomic(_pointer(builder, arguments[0], I64), "acquire", 8)
+        return builder.load_atomic(to_pointer(builder, arguments[0], I64), "acquire", 8)
 
     return types.int64(types.int64), generate
 
@@ -88,6 +96,12 @@ def call(typing: Any, function: Any, arguments: Any) -> Any:
 @helper
 def pixel(maps: Map, image: int, y: int, x: int) -> int:
     return maps.address + image * maps.image_stride + y * maps.row_stride + x * maps.pixel_stride
+
+
+@helper
+def fill(address: int, count: int, value: float) -> None:
+    for index in range(count):
+        floats(address)[index] = value
 
 
 @helper

@@ -17,10 +17,11 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from vggnet.engine.cpu.target import LANES
+from vggnet.engine.cpu.kernels.memory import to_pointer
+from vggnet.engine.cpu.target import LANES, SIGN_GROUP
 
 F32, I32, I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
-VECTOR = ir.VectorType(F32, LANES)
+VECTOR, SIGNS = ir.VectorType(F32, LANES), ir.IntType(SIGN_GROUP)
 
 _builder: ContextVar[Any] = ContextVar("builder")
 
@@ -81,13 +82,26 @@ class Vector(Value):
         missing = builder().fcmp_unordered("uno", other.ir, other.ir)
         return Vector(builder().select(missing, other.ir, self.at_least(other).ir))
 
+    def where_set(self, bits: Int, first: int) -> Vector:
+        """Zero in each lane whose bit is clear. The lanes' bits start at bit `first`."""
+        integers = ir.VectorType(I32, LANES)
+        own = integers([1 << bit for bit in range(first, first + LANES)])
+        is_set = builder().icmp_unsigned("==", builder().and_(_everywhere(builder().trunc(bits.ir, I32)), own), own)
+        return Vector(builder().select(is_set, self.ir, Vector.of(0).ir))
+
+
+def _everywhere(scalar: Any) -> Any:
+    empty = ir.VectorType(scalar.type, LANES)(None)
+    first = builder().insert_element(empty, scalar, I32(0))
+    return builder().shuffle_vector(first, empty, ir.VectorType(I32, LANES)(None))
+
 
 class Pointer(Value):
     """An address of floats. Indexing loads or stores a vector."""
 
     @staticmethod
     def at(address: Any) -> Pointer:
-        return Pointer(builder().inttoptr(builder().shl(address, I64(2)), F32.as_pointer()))
+        return Pointer(to_pointer(builder(), address, F32))
 
     def __add__(self, offset: Int | int) -> Pointer:
         return Pointer(builder().gep(self.ir, [Int.of(offset).ir]))
@@ -100,12 +114,20 @@ class Pointer(Value):
 
     def splat(self, offset: Int | int) -> Vector:
         """One float, in every lane."""
-        first = builder().insert_element(VECTOR(None), builder().load((self + offset).ir), I32(0))
-        return Vector(builder().shuffle_vector(first, VECTOR(None), ir.VectorType(I32, LANES)(None)))
+        return Vector(_everywhere(builder().load((self + offset).ir)))
 
     def integer(self, offset: Int | int) -> Int:
         """The 32-bit integer that is stored in place of a float."""
         return Int(builder().sext(builder().load((self + offset)._to(I32)), I64))
+
+    def store_signs(self, index: Int, values: Pointer) -> None:
+        """A bit for each of SIGN_GROUP floats, set if it is positive or NaN."""
+        group = ir.VectorType(F32, SIGN_GROUP)
+        positive = builder().fcmp_unordered(">", builder().load(values._to(group), align=4), group(None))
+        builder().store(builder().bitcast(positive, SIGNS), builder().gep(self._to(SIGNS), [index.ir]))
+
+    def load_signs(self, index: Int) -> Int:
+        return Int(builder().zext(builder().load(builder().gep(self._to(SIGNS), [index.ir])), I64))
 
     def prefetch(self, offset: Int | int, level: int = 1) -> None:
         """Ask for a line in the cache of that level. Any address will do, even an invalid one."""

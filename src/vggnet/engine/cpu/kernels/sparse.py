@@ -6,7 +6,7 @@ matrix product that fetches each block of weights once.
 
 from vggnet.engine.cpu.jobs import Map, Sparse
 from vggnet.engine.cpu.kernels.finish import Finisher
-from vggnet.engine.cpu.kernels.memory import floats, helper, integers, longs, pieces, pixel, read, share
+from vggnet.engine.cpu.kernels.memory import fill, floats, helper, integers, longs, pieces, pixel, read, share
 from vggnet.engine.cpu.kernels.products import multiply_sparse
 from vggnet.engine.cpu.kernels.simd import Int, Pointer, routine
 from vggnet.engine.cpu.target import LANES, SPARSE_DEPTH, WIDE_PANEL
@@ -61,8 +61,7 @@ def convolve_sparse(address: int, task: int, scratch: int) -> None:
     panel, block = divmod(task, job.blocks)
     first, count = share(target.images * target.height * target.width, job.blocks, block)
     sums, places = scratch, longs(scratch + count * WIDE_PANEL)
-    for i in range(count * WIDE_PANEL):
-        floats(sums)[i] = 0
+    fill(sums, count * WIDE_PANEL, 0.0)
     for i in range(count):
         row, places[3 * i + 2] = divmod(first + i, target.width)
         places[3 * i], places[3 * i + 1] = divmod(row, target.height)

@@ -1,0 +1,58 @@
+"""Perceptual losses as people compute them today, on the same VGG-16 weights as ours. All take RGB in [0, 1]."""
+
+from importlib.resources import files
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import torch
+import torchvision
+from huggingface_hub import try_to_load_from_cache
+from safetensors import safe_open
+from torch.nn import functional
+
+FIVE_LAYERS = {"relu1_2": 3, "relu2_2": 8, "relu3_3": 15, "relu4_3": 22, "relu5_3": 29}
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+def features():
+    """torchvision's trunk alone, so that the head does not count against a peer's memory."""
+    with torch.device("meta"):
+        trunk = torchvision.models.vgg16().features
+    with safe_open(try_to_load_from_cache("timm/vgg16.tv_in1k", "model.safetensors"), "pt") as file:
+        trunk.load_state_dict({key: file.get_tensor(f"features.{key}") for key in trunk.state_dict()}, assign=True)
+    return trunk.eval().requires_grad_(False)
+
+
+def activations(trunk, x, indices):
+    x, found = torchvision.transforms.functional.normalize(x, MEAN, STD), []
+    for index, layer in enumerate(trunk[: max(indices) + 1]):
+        x = layer(x)
+        found += [x] * (index in indices)
+    return found
+
+
+def plain_loss(dtype=torch.float32):
+    trunk, indices = features().to(dtype), FIVE_LAYERS.values()
+    return lambda x, y: sum(map(functional.l1_loss, activations(trunk, x, indices), activations(trunk, y, indices)))
+
+
+def _with_our_weights(make):
+    with patch("torchvision.models.vgg16", return_value=SimpleNamespace(features=features())):
+        return make().requires_grad_(False)
+
+
+def authors_lpips(dtype=torch.float32, **options):
+    import lpips
+
+    metric = _with_our_weights(lambda: lpips.LPIPS(net="vgg", verbose=False, **options)).to(dtype)
+    return lambda x, y: metric(x, y, normalize=True)
+
+
+def authors_dists(dtype=torch.float32):
+    from DISTS_pytorch import DISTS
+
+    metric = _with_our_weights(lambda: DISTS(load_weights=False))  # it looks for its weights in the wrong folder
+    weights = torch.load(files("DISTS_pytorch") / "weights.pt", map_location="cpu", weights_only=True)
+    metric.alpha.data, metric.beta.data = weights["alpha"], weights["beta"]
+    metric.to(dtype)
+    return lambda x, y: metric(x, y, require_grad=True)

@@ -1,0 +1,131 @@
+"""A sum of terms on a network, written with autograd. It runs on any device, and is the reference for the engine's."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from math import prod
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from vggnet.frozen import Frozen
+from vggnet.network.modules import at_least_float32
+from vggnet.network.runner import is_recording
+from vggnet.perceptual.budget import half_of_free
+from vggnet.perceptual.terms import PIXELS, Gram, Pointwise, Term, products
+from vggnet.perceptual.tiles import Tile, Tiler
+
+TERM_TEMPORARIES = 5
+"""Copies of a compared map that autograd holds, at most."""
+
+
+class Objective:
+    """Pictures are (N, 3, H, W) in [0, 1]. Terms take the target from `fixed` by their key, or else from pictures `y`.
+
+    A target holds N images, or one for all.
+    """
+
+    def __init__(self, net: Frozen, terms: Sequence[Term], memory: int | None) -> None:
+        self.net, self.terms, self.memory = net, tuple(terms), memory
+        self.tiler = Tiler(net.architecture, [term.layer for term in terms])
+
+    def values(self, x: Tensor, y: Tensor | None, fixed: Mapping[str, Tensor]) -> Tensor:
+        """(N,)."""
+
+        def sums(images: slice, tile: Tile) -> list[Tensor]:
+            ours = self._features(x[images], tile, self.terms)
+            theirs = self._features(share(y, images), tile, self.live_terms(fixed)) if y is not None else {}
+            with torch.autocast(x.device.type, enabled=False):
+                return [
+                    term.sums(ours[term.layer], self.target(term, theirs, fixed, images, tile)) for term in self.terms
+                ]
+
+        groups, tiles = self._split(x)
+        run = _recomputed(sums, len(groups) * len(tiles))
+        totals = [
+            [sum(parts) for parts in zip(*(run(images, tile) for tile in tiles), strict=True)] for images in groups
+        ]
+        return torch.cat([self.finish(own, x) for own in totals])
+
+    def maps(self, x: Tensor, y: Tensor | None, fixed: Mapping[str, Tensor]) -> list[Tensor]:
+        """(N, 1, h, w) for each pointwise term."""
+        terms = [term for term in self.terms if isinstance(term, Pointwise)]
+
+        def parts(images: slice, tile: Tile) -> list[Tensor]:
+            ours = self._features(x[images], tile, terms)
+            theirs = self._features(share(y, images), tile, terms) if y is not None else {}
+            return [term.map(ours[term.layer], self.target(term, theirs, fixed, images, tile)) for term in terms]
+
+        wholes = [x.new_empty(len(x), 1, *self.tiler.shapes(*x.shape[2:])[term.layer][1:]) for term in terms]
+        groups, tiles = self._split(x)
+        for images, tile in _pieces(groups, tiles):
+            for term, whole, part in zip(
+                terms, wholes, _recomputed(parts, len(groups) * len(tiles))(images, tile), strict=True
+            ):
+                tile.place(whole[images], self.tiler.strides[term.layer]).copy_(part)
+        return wholes
+
+    def encode(self, y: Tensor, terms: Sequence[Term]) -> dict[str, Tensor]:
+        """What these terms need of a target."""
+        shapes, fixed = self.tiler.shapes(*y.shape[2:]), {}
+        for term in terms:
+            channels, height, width = shapes[term.layer]
+            room = (len(y), channels, channels) if isinstance(term, Gram) else (len(y), height, width, channels)
+            fixed[term.key] = y.new_zeros(room).movedim(-1, 1)
+        for images, tile in _pieces(*self._split(y)):
+            features = self._features(y[images], tile, terms)
+            for term in terms:
+                place, maps = tile.place(fixed[term.key][images], self.tiler.strides[term.layer]), features[term.layer]
+                if isinstance(term, Gram):
+                    with torch.autocast(y.device.type, enabled=False):
+                        place.add_(products(maps) / prod(shapes[term.layer][1:]))
+                else:
+                    place.copy_(maps)
+        return fixed
+
+    def live_terms(self, fixed: Mapping[str, Tensor]) -> list[Term]:
+        return [term for term in self.terms if term.key not in fixed]
+
+    def target(
+        self, term: Term, live: Mapping[str, Tensor], fixed: Mapping[str, Tensor], images: slice, tile: Tile
+    ) -> Tensor:
+        if term.key in fixed:
+            return tile.place(share(fixed[term.key], images), self.tiler.strides[term.layer])
+        return live[term.layer]
+
+    def finish(self, sums: Sequence[Tensor], x: Tensor) -> Tensor:
+        shapes = self.tiler.shapes(*x.shape[2:])
+        values = (term.value(own, prod(shapes[term.layer][1:])) for term, own in zip(self.terms, sums, strict=True))
+        return torch.stack([value.to(x.dtype) for value in values]).sum(0)
+
+    def budget(self, device: torch.device) -> int:
+        return self.memory or half_of_free(device)
+
+    def _features(self, pictures: Tensor, tile: Tile, terms: Sequence[Term]) -> dict[str, Tensor]:
+        maps = {PIXELS: tile.cut(pictures)}
+        if names := [term.layer for term in terms if term.layer != PIXELS]:
+            maps |= self.net.activations(maps[PIXELS], names)
+        return {name: at_least_float32(tile.core(whole, self.tiler.strides[name])) for name, whole in maps.items()}
+
+    def _split(self, x: Tensor) -> tuple[list[slice], list[Tile]]:
+        images, _, height, width = x.shape
+        if self.memory is None and is_recording():  # a graph cannot ask what is free
+            return self.tiler.split(images, height, width, images * height * width)
+        sizes = {name: prod(shape) for name, shape in self.tiler.shapes(height, width).items()}
+        floats = sum(sizes.values()) + TERM_TEMPORARIES * sum(sizes[term.layer] for term in self.terms)
+        if not torch.is_grad_enabled():
+            floats //= 3
+        return self.tiler.split(images, height, width, self.budget(x.device) * height * width // (floats * x.itemsize))
+
+
+def share(target: Tensor, images: slice) -> Tensor:
+    return target if len(target) == 1 else target[images]
+
+
+def _pieces(groups: Sequence[slice], tiles: Sequence[Tile]) -> Iterator[tuple[slice, Tile]]:
+    return ((images, tile) for images in groups for tile in tiles)
+
+
+def _recomputed(run: Callable[[slice, Tile], list[Tensor]], pieces: int) -> Callable[[slice, Tile], list[Tensor]]:
+    """Of several pieces none keeps its activations: each runs again for its gradient."""
+    return partial(checkpoint, run, use_reentrant=False) if pieces > 1 and torch.is_grad_enabled() else run

@@ -1,0 +1,53 @@
+"""An objective on the engine as a PyTorch operator. It finds the gradient at once, and keeps nothing else."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vggnet.frozen import handles
+from vggnet.frozen.operators import define, needs_gradient, refuse_second_derivative
+from vggnet.perceptual.objective import Objective
+from vggnet.perceptual.sweep import Sweep
+
+
+def values(objective: handles.Handle[Objective], x: Tensor, y: Tensor | None, fixed: Mapping[str, Tensor]) -> Tensor:
+    """As `Objective.values`, with a gradient for `x` alone."""
+    target = None if y is None else y.detach()
+    result: Tensor = _operator(x, target, [*fixed.values()], " ".join(fixed), objective.key, needs_gradient(x))[0]
+    return result
+
+
+def _distance(
+    x: Tensor, y: Tensor | None, fixed: list[Tensor], keys: str, key: str, descends: bool
+) -> tuple[Tensor, Tensor]:
+    gradient = x.new_zeros(x.shape if descends else 0)
+    targets = {name: _channels_last(tensor) for name, tensor in zip(keys.split(), fixed, strict=True)}
+    with torch.autocast("cpu", enabled=False):
+        return Sweep(handles.find(key).owned, x.detach(), y, targets).run(gradient if descends else None), gradient
+
+
+def _channels_last(tensor: Tensor) -> Tensor:
+    return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+def _fake(
+    x: Tensor, y: Tensor | None, fixed: list[Tensor], keys: str, key: str, descends: bool
+) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape[0]), x.new_empty(x.shape if descends else 0)
+
+
+def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.set_materialize_grads(False)
+    ctx.fixed = len(inputs[2])
+    ctx.save_for_backward(output[1])
+
+
+def _pull_back(ctx: Any, of_values: Tensor, of_gradient: Tensor | None) -> tuple[Any, ...]:
+    if of_gradient is not None:
+        refuse_second_derivative()
+    return of_values[:, None, None, None] * ctx.saved_tensors[0], None, [None] * ctx.fixed, None, None, None
+
+
+_operator = define(_distance, _fake, _pull_back, _keep)

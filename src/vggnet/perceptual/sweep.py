@@ -1,0 +1,151 @@
+"""An objective's values and gradient on the engine, in one call.
+
+Picture and target go down the network side by side. At each compared layer the term's gradient takes the place of the
+picture's map, and the target's is dropped. The way back then needs only those gradients and the tapes.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
+from math import prod
+
+import torch
+from torch import Tensor
+
+from vggnet.architecture import Pool
+from vggnet.engine.cpu.distances import compare
+from vggnet.engine.cpu.tape import tape_length
+from vggnet.engine.route import Route
+from vggnet.perceptual.objective import Objective, share
+from vggnet.perceptual.terms import PIXELS, Pointwise, Statistic, Term
+from vggnet.perceptual.tiles import Tile
+from vggnet.weights import Floats
+
+MOST_GROUP_PIXELS = 1 << 17
+"""More images at once would gain nothing from sharing the weights."""
+BAND_FLOATS = 1 << 21
+"""Statistics take a map in bands of rows, so that their temporaries stay small."""
+MAPS_AT_ONCE = 3
+"""A layer's input and output for the picture, and its output for the target."""
+
+Sums = dict[Term, Tensor]
+
+
+class Sweep:
+    def __init__(self, objective: Objective, x: Tensor, y: Tensor | None, fixed: Mapping[str, Tensor]) -> None:
+        self._objective, self._engine, self._tiler = objective, objective.net.engine, objective.tiler
+        self._x, self._y, self._fixed = x, y, fixed
+        self._shapes = self._tiler.shapes(*x.shape[2:])
+        self._threads = torch.get_num_threads()
+        self._compared = {term.layer for term in objective.terms}
+        # Pools run by themselves, so that a large map can go as soon as it has been pooled.
+        pools = {side.name for pair in pairwise(self._tiler.layers) if isinstance(pair[1], Pool) for side in pair}
+        self._stops = [name for name in self._shapes if name in {PIXELS, *self._compared, *pools}]
+        self._last_live = max((self._stops.index(term.layer) for term in objective.live_terms(fixed)), default=0)
+
+    def run(self, gradient: Tensor | None) -> Tensor:
+        """Each image's value. Its gradient is added to `gradient`."""
+        groups, tiles = self._split()
+        needs_totals = len(tiles) > 1 and any(isinstance(term, Statistic) for term in self._objective.terms)
+        values = self._x.new_empty(len(self._x))
+        for images in groups:
+            totals = self._total(images, tiles, None, {}) if needs_totals and gradient is not None else {}
+            totals = self._total(images, tiles, gradient, totals)
+            values[images] = self._objective.finish([totals[term] for term in self._objective.terms], self._x)
+        return values
+
+    def _split(self) -> tuple[list[slice], list[Tile]]:
+        images, _, height, width = self._x.shape
+        held = peak = 0
+        for name, shape in self._shapes.items():
+            peak = max(peak, held + MAPS_AT_ONCE * prod(shape))
+            held += prod(shape) * (name in self._compared)
+        peak += tape_length(self._engine.route(tuple(self._x.shape), (self._stops[-1],), None, records=True))
+        affordable = self._objective.budget(self._x.device) * height * width // (4 * peak)
+        return self._tiler.split(images, height, width, min(affordable, max(MOST_GROUP_PIXELS, height * width)))
+
+    def _total(self, images: slice, tiles: Sequence[Tile], gradient: Tensor | None, known: Sums) -> Sums:
+        totals: Sums = {}
+        for tile in tiles:
+            for term, sums in self._tile(images, tile, gradient, known):
+                totals[term] = totals[term] + sums if term in totals else sums
+        return totals | known
+
+    def _tile(self, images: slice, tile: Tile, gradient: Tensor | None, known: Sums) -> Iterator[tuple[Term, Tensor]]:
+        descends = gradient is not None
+        x = tile.cut(self._x[images]).numpy()
+        y = None if self._y is None else tile.cut(share(self._y, images)).numpy()
+        runs: list[tuple[Route, Floats]] = []
+        slopes: list[Floats | None] = []
+        for depth, name in enumerate(self._stops):
+            # The next maps come first, since a gradient overwrites these.
+            next_y = self._advance(y, depth, records=False)[0] if y is not None and depth < self._last_live else None
+            next_x = x
+            if name != self._stops[-1]:
+                next_x, *run = self._advance(x, depth, records=descends)
+                runs.append(tuple(run))
+            if name in self._compared:
+                x = x.copy() if name == PIXELS else x
+                live = {} if y is None else {name: tile.core(torch.from_numpy(y), self._tiler.strides[name])}
+                yield from self._compare(name, torch.from_numpy(x), live, images, tile, descends, known)
+                del live
+            slopes.append(x if descends and name in self._compared else None)
+            x, y = next_x, next_y
+        if gradient is not None:
+            self._ascend(runs, slopes, tile.cut(gradient[images]).numpy())
+
+    def _advance(self, maps: Floats, depth: int, records: bool) -> tuple[Floats, Route, Floats]:
+        after, name = self._stops[depth : depth + 2]
+        route = self._engine.route(maps.shape, (name,), after or None, records)
+        outputs, tape = self._engine.run(route, maps, threads=self._threads)
+        return outputs[name], route, tape
+
+    def _ascend(self, runs: list[tuple[Route, Floats]], slopes: list[Floats | None], total: Floats) -> None:
+        if slopes[0] is not None:
+            total += slopes[0]
+        slopes[0], slope = total, slopes.pop()
+        while runs:
+            route, tape = runs.pop()
+            assert slope is not None
+            given = {route.wanted[0]: slope}
+            slope = self._engine.backward(route, tape, given, total=slopes.pop(), in_place=True, threads=self._threads)
+
+    def _compare(
+        self,
+        name: str,
+        maps: Tensor,
+        live: Mapping[str, Tensor],
+        images: slice,
+        tile: Tile,
+        descends: bool,
+        known: Sums,
+    ) -> Iterator[tuple[Term, Tensor]]:
+        """The sums of the terms at one layer. If it `descends`, `maps` becomes their gradient."""
+        stride, terms = self._tiler.strides[name], [term for term in self._objective.terms if term.layer == name]
+        core = tile.core(maps, stride)
+        copies = [core, *(core.clone(memory_format=torch.channels_last) if descends else core for _ in terms[1:])]
+        for term, x in zip(terms, copies, strict=True):
+            y = self._objective.target(term, live, self._fixed, images, tile)
+            yield term, self._term(term, x, y, descends, known.get(term))
+        if descends:
+            for other in copies[1:]:
+                core += other
+            tile.clear_halo(maps, stride)
+
+    def _term(self, term: Term, x: Tensor, y: Tensor, descends: bool, total: Tensor | None) -> Tensor:
+        positions = prod(self._shapes[term.layer][1:])
+        if isinstance(term, Pointwise):
+            weights = term.weights.numpy() / positions
+            return torch.from_numpy(
+                compare(term.kind, x.numpy(), y.numpy(), weights, descends, self._threads) * positions
+            )
+        assert isinstance(term, Statistic)
+        rows = max(1, BAND_FLOATS // max(1, x[:, :, :1].numel()))
+        parts = x.split(rows, 2)
+        bands = list(zip(parts, y.split(rows, 2) if y.ndim == 4 else [y] * len(parts), strict=True))
+        if total is None:
+            total = torch.stack([term.sums(*band) for band in bands]).sum(0)
+        if descends:
+            gradient = term.gradient(total, positions)
+            for own, target in bands:
+                own.copy_(gradient(own, target))
+        return total
