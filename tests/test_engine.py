@@ -57,7 +57,9 @@ def pinned(net, values):
     """The float64 network, made to give these values. Its ReLUs and winners are then those of the engine."""
     net = in_float64(net)
     for name, value in values.items():
-        getattr(net, name).register_forward_hook(lambda *call, to=value: torch.tensor(to) + (call[2] - call[2].detach()))
+        getattr(net, name).register_forward_hook(
+            lambda *call, to=value: torch.tensor(to) + (call[2] - call[2].detach())
+        )
     return net
 
 

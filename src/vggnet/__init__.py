@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from vggnet.classify import Prediction as Prediction
     from vggnet.descriptors import Embedder as Embedder
     from vggnet.descriptors import embed as embed
+    from vggnet.distances import Comparer as Comparer
     from vggnet.errors import PictureError as PictureError
     from vggnet.errors import VGGError as VGGError
     from vggnet.evaluation import evaluate as evaluate
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from vggnet.perceptual import DISTS as DISTS
     from vggnet.perceptual import LPIPS as LPIPS
     from vggnet.perceptual import PerceptualLoss as PerceptualLoss
+    from vggnet.style import stylize as stylize
     from vggnet.svm import train_svm as train_svm
 
 # Names are imported on first use, since importing torch takes longer than classifying a photo.
@@ -28,11 +30,13 @@ _HOMES = {
     "analysis": ["describe"],
     "classify": ["Classifier", "Prediction"],
     "descriptors": ["Embedder", "embed"],
+    "distances": ["Comparer"],
     "errors": ["PictureError", "VGGError"],
     "evaluation": ["evaluate"],
     "frozen": ["Frozen", "freeze"],
     "network": ["Network", "create", "load", "save"],
     "perceptual": ["DISTS", "LPIPS", "PerceptualLoss"],
+    "style": ["stylize"],
     "svm": ["train_svm"],
 }
 

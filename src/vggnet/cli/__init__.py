@@ -8,12 +8,14 @@ from typing import Annotated
 
 import typer
 
-from vggnet.cli import classify, describe, embed, evaluate, train
+from vggnet.cli import classify, describe, distance, embed, evaluate, stylize, train
 from vggnet.cli.output import complain
 from vggnet.errors import VGGError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (classify.classify, evaluate.evaluate, embed.embed, train.train, describe.describe):
+    app.command()(command)
+for command in (distance.distance, stylize.stylize):
     app.command()(command)
 
 

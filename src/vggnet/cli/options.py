@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from vggnet.errors import VGGError
+from vggnet.threads import thread_count
 
 if TYPE_CHECKING:
     from vggnet.ensemble import Viewing
@@ -19,6 +20,7 @@ Models = Annotated[
         help="By default vgg16. Repeat it to combine models. One written as vgg16@256,384 has its own scales.",
     ),
 ]
+Model = Annotated[str, typer.Option(metavar="NAME|FILE", help="The network whose features are compared.")]
 Protocol = Annotated[
     str | None, typer.Option(metavar="NAME", help="center, ten-crop, dense, multi-crop or dense+multi-crop.")
 ]
@@ -39,6 +41,16 @@ def viewing(protocol: str | None, scales: str | None, mirror: bool | None, threa
     except ValueError:
         raise VGGError(f"--scales takes whole numbers with commas between, as in 256,384, not {scales!r}") from None
     return {"protocol": protocol, "scales": sides, "mirror": mirror, "threads": threads}
+
+
+def prepare_torch(threads: int | None) -> None:
+    """For a command that reads pictures and computes in PyTorch."""
+    import torch
+
+    from vggnet import images
+
+    images.configure_pillow()
+    torch.set_num_threads(thread_count(threads))
 
 
 def find_pictures(paths: list[Path]) -> list[Path]:

@@ -3,7 +3,7 @@
 from vggnet.images.finding import find, is_picture
 from vggnet.images.geometry import centre_crop, rescale
 from vggnet.images.limits import MAX_PIXELS, configure_pillow
-from vggnet.images.reading import Picture, is_single, read, several
+from vggnet.images.reading import Picture, is_single, read, read_named, several
 
 __all__ = [
     "MAX_PIXELS",
@@ -14,6 +14,7 @@ __all__ = [
     "is_picture",
     "is_single",
     "read",
+    "read_named",
     "rescale",
     "several",
 ]

@@ -56,6 +56,16 @@ def read(picture: Picture, shorter_side: int | None = None) -> Image.Image:
     raise PictureError(f"expected a path, a PIL image or a NumPy array, not {type(picture).__name__}")
 
 
+def read_named(picture: Picture) -> Image.Image:
+    """As `read`, with a file's name in any error."""
+    try:
+        return read(picture)
+    except PictureError as error:
+        if isinstance(picture, str | os.PathLike):
+            raise PictureError(f"{picture}: {error}") from error
+        raise
+
+
 def _read_file(path: Path, shorter_side: int | None) -> Image.Image:
     with path.open("rb") as file:
         if not file.peek(1):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import reduce
 from importlib.resources import files
 from math import isfinite
 from numbers import Real
@@ -82,6 +83,10 @@ class PerceptualLoss(Distance):
         """With `style`, the Gram terms aim at that and the others at `target`."""
         return self._values(x, target, style).mean()
 
+    def encode_content(self, target: Tensor) -> Features:
+        """As `encode`, without the Gram matrices, for use beside a `style`."""
+        return self._encode(target, [term for term in self._objective.owned.terms if not isinstance(term, Gram)])
+
     def encode_style(self, *pictures: Tensor, weights: Sequence[float] | None = None) -> Features:
         """The Gram matrices of a style, or the weighted mean of those of several. Sizes may differ."""
         terms = [term for term in self._objective.owned.terms if isinstance(term, Gram)]
@@ -117,10 +122,12 @@ class LPIPS(Distance):
         self.spatial = spatial
 
     def forward(self, x: Tensor, target: Tensor | Features) -> Tensor:
-        if not self.spatial:
-            return self._values(x, target)
+        return self.map(x, target) if self.spatial else self._values(x, target)
+
+    def map(self, x: Tensor, target: Tensor | Features) -> Tensor:
+        """(N, 1, H, W): each layer's distances, enlarged to the picture and added up."""
         maps = self._objective.owned.maps(*self._operands(x, target))
-        return torch.stack([functional.interpolate(one, x.shape[2:], mode="bilinear") for one in maps]).sum(0)
+        return reduce(torch.add, (functional.interpolate(one, x.shape[2:], mode="bilinear") for one in maps))
 
 
 class DISTS(Distance):

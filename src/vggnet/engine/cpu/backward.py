@@ -6,7 +6,7 @@ import numpy as np
 
 from vggnet.architecture import Conv, MaxPool
 from vggnet.engine.cpu.convolutions import add_winograd
-from vggnet.engine.cpu.jobs import Arranging, Axis, Direct, Map, Signs
+from vggnet.engine.cpu.jobs import Arranging, Direct, Map, Signs, Winograd
 from vggnet.engine.cpu.kernels import direct, layout, lrn, pooling, signs
 from vggnet.engine.cpu.kernels.memory import pieces
 from vggnet.engine.cpu.packing import padded_channels, uses_winograd
@@ -88,10 +88,13 @@ class Backward(Planner):
     def _winograd(self, conv: Conv, weights: int, source: Map, target: Map) -> None:
         """The same kernel, on flipped and transposed weights that last only for this layer."""
         taps, panels = conv.kernel**2, pieces(source.channels, PANEL)
-        outputs = Axis(source.channels, taps * PANEL, taps * PANEL * PANEL)
-        inputs = Axis(conv.channels, 1, source.channels * taps * PANEL)
-        self.program.reserve(self._arranged, panels * conv.channels * taps * PANEL)
-        job = Arranging(weights, self._arranged, outputs, inputs, Axis(taps, PANEL, 0), flips=True)
+        row, last_tap = taps * PANEL, weights + (taps - 1) * PANEL
+        self.program.reserve(self._arranged, panels * conv.channels * row)
+        job = Arranging(
+            last_tap, self._arranged, source.channels, row, conv.channels, source.channels * row, taps, -PANEL
+        )
         self.program.add(layout.arrange_weights, job, panels)
-        finish = self.finish(source.channels)
-        add_winograd(self.program, conv.kernel, conv.kernel - 1 - conv.padding, self._arranged, target, source, finish)
+        finish, padding = self.finish(source.channels), conv.kernel - 1 - conv.padding
+        add_winograd(
+            self.program, Winograd(target, source, finish, self._arranged, conv.kernel, padding), is_gradient=True
+        )

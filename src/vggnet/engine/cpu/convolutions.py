@@ -1,7 +1,7 @@
 """How a convolution is cut into tiles and tasks.
 
-The tile depends on the layer and the map alone, and each sum is added up in a fixed order, so that the batch size and
-the number of threads never change a result.
+Each sum is added up in a fixed order, so the number of threads never changes a result. In a forward pass the batch size
+does not either, since the tile then depends on the layer and the map alone.
 """
 
 from vggnet.architecture import Conv
@@ -16,6 +16,9 @@ from vggnet.engine.cpu.toom_cook import TILES
 WEIGHT_TRANSFORM_COST = 4
 MAP_TRANSFORM_COST = 8
 
+LARGEST_TILE, LARGEST_GRADIENT_TILE = 7, 8
+"""A tile of 8 suits sides that are powers of two, but rounds too much for values that decide ReLUs and pools."""
+
 MOST_SHARED_WEIGHTS = 2_400_000
 """Floats of transformed weights that can stay in the last-level cache while tiles stream past."""
 MOST_SHARED_TILES = 128
@@ -28,25 +31,26 @@ MOST_SPARSE_SUMS = 32_768
 """Floats that a sparse task adds to. They stay in the second-level cache."""
 
 
-def add_winograd(
-    program: Program,
-    kernel: int,
-    padding: int,
-    weights: int,
-    source: Map,
-    target: Map,
-    finish: Finish,
-    pool: bool = False,
-) -> None:
-    def tiled(tile: int) -> Winograd:
-        cell = 2 if pool and tile % 2 else 1
-        across, down = (pieces(side << pool, tile * cell) for side in (target.width, target.height))
-        cells = source.images * down * across
-        return Winograd(source, target, finish, weights, kernel, padding, pool, tile, cell, across, down, cells)
+def tiled(job: Winograd, is_gradient: bool) -> Winograd:
+    """The job with the cheapest tile that is precise enough."""
+
+    def with_tile(tile: int) -> Winograd:
+        cell = 2 if job.pool and tile % 2 else 1
+        across, down = (pieces(side << job.pool, tile * cell) for side in (job.target.width, job.target.height))
+        cells = job.source.images * down * across
+        return job._replace(tile=tile, cell=cell, cells_across=across, cells_down=down, cells=cells)
 
     # On a picture's three channels the time goes into writing the outputs, so a large tile would add only error.
-    sides = [tile for tile in TILES[kernel] if tile <= 4 or source.channels > 3]
-    job = min(map(tiled, sides), key=_cost)
+    largest = LARGEST_GRADIENT_TILE if is_gradient else LARGEST_TILE if job.source.channels > 3 else 4
+    # A tile of 2 wins on a 4x4 map only for a lone image, and by little. In a batch it takes nearly twice as long.
+    smallest = 2 if max(job.target.width, job.target.height) << job.pool <= 2 else 4
+    choices = [with_tile(tile) for tile in TILES[job.kernel] if smallest <= tile <= largest]
+    return min(choices, key=lambda choice: _cost(choice, job.source.images if is_gradient else 1))
+
+
+def add_winograd(program: Program, job: Winograd, is_gradient: bool = False) -> None:
+    job = tiled(job, is_gradient)
+    source, target = job.source, job.target
     products, tiles, panels = (job.tile + job.kernel - 1) ** 2, job.cells * job.cell**2, pieces(target.channels, PANEL)
     if tiles > target.channels and products * source.channels * target.channels <= MOST_SHARED_WEIGHTS:
         block = max(FEWEST_BLOCK_TILES, BLOCK_FLOATS // (products * max(DEPTH, source.channels)) // ROWS * ROWS)
@@ -64,9 +68,10 @@ def add_winograd(
         program.add(winograd.convolve, part, blocks * panels, winograd.scratch_size(part))
 
 
-def _cost(job: Winograd) -> int:
-    """Multiply-adds for one image."""
-    inputs, outputs, tiles = job.source.channels, job.target.channels, job.cells_across * job.cells_down * job.cell**2
+def _cost(job: Winograd, images: int) -> int:
+    """Multiply-adds for this many images."""
+    inputs, outputs = job.source.channels, job.target.channels
+    tiles = images * job.cells_across * job.cells_down * job.cell**2
     per_product = inputs * outputs * (tiles + WEIGHT_TRANSFORM_COST) + (inputs + outputs) * tiles * MAP_TRANSFORM_COST
     return (job.tile + job.kernel - 1) ** 2 * per_product
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from vggnet.architecture import L2Pool, MaxPool
 from vggnet.engine.cpu.convolutions import add_sparse, add_winograd
-from vggnet.engine.cpu.jobs import Finish, Map, Signs
+from vggnet.engine.cpu.jobs import Finish, Map, Signs, Winograd
 from vggnet.engine.cpu.kernels import lrn, pooling, signs
 from vggnet.engine.cpu.packing import padded_channels, uses_winograd
 from vggnet.engine.cpu.planner import Planner
@@ -56,8 +56,8 @@ class Forward(Planner):
     def _stage(self, index: int, source: Map, target: Map, kept: Kept) -> None:
         stage, finish = self.route.stages[index], self._finishes[index]
         if (conv := stage.conv) and uses_winograd(conv):
-            pools = stage.pool is not None
-            add_winograd(self.program, conv.kernel, conv.padding, self.weights(stage), source, target, finish, pools)
+            weights, pools = self.weights(stage), stage.pool is not None
+            add_winograd(self.program, Winograd(source, target, finish, weights, conv.kernel, conv.padding, pools))
         elif stage.conv:
             add_sparse(self.program, stage.conv, self.weights(stage), source, target, finish)
         elif stage.pool:

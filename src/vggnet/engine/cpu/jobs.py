@@ -101,21 +101,16 @@ class Direct(NamedTuple):
     padding: int
 
 
-class Axis(NamedTuple):
-    """One axis of an array of weights, which may be stored in panels."""
-
-    count: int
-    stride: int
-    panel_stride: int
-
-
 class Arranging(NamedTuple):
-    source: int
-    target: int  # as for Winograd
-    outputs: Axis
-    inputs: Axis
-    taps: Axis
-    flips: int  # whether the taps are reversed
+    plain: int  # weights whose input channels follow one another, at least within each run of PANEL
+    packed: int  # as for Winograd
+    outputs: int
+    output_stride: int
+    inputs: int
+    input_panel_stride: int
+    taps: int = 1
+    tap_stride: int = 0
+    unpacks: int = 0  # whether `plain` is the one that is written
 
 
 ABSOLUTE, SQUARED, UNIT_SQUARED = range(3)
@@ -144,12 +139,12 @@ class Winograd(NamedTuple):
     weights: int  # [output panel][input channel][kernel][kernel][PANEL]
     kernel: int
     padding: int
-    pool: int  # whether a 2x2 max-pool follows
-    tile: int
-    cell: int  # tiles along a cell's side
-    cells_across: int
-    cells_down: int
-    cells: int
+    pool: int = 0  # whether a 2x2 max-pool follows
+    tile: int = 0
+    cell: int = 1  # tiles along a cell's side
+    cells_across: int = 0
+    cells_down: int = 0
+    cells: int = 0
     first_cell: int = 0
     blocks: int = 1  # a task takes one of this many shares of the cells ...
     bands: int = 1  # ... and one of this many shares of the output panels

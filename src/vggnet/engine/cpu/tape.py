@@ -3,13 +3,15 @@
 Only LRN and L2 pools need values. A tape is an array with a row of floats for each image.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from vggnet.architecture import L2Pool, MaxPool, Shape
 from vggnet.engine.cpu.jobs import NO_MAP, Map
 from vggnet.engine.cpu.kernels.memory import pieces
-from vggnet.engine.cpu.target import LINE, SIGN_GROUP
+from vggnet.engine.cpu.target import LANES, LINE, SIGN_GROUP
 from vggnet.engine.route import Route
+from vggnet.engine.stages import Stage
 
 
 class Kept(NamedTuple):
@@ -39,22 +41,22 @@ def lay_out(route: Route, address: int, images: int) -> list[Kept]:
 def _offsets(route: Route) -> tuple[list[dict[str, Map]], int]:
     stages, total = [], 0
     for stage, taken, given in zip(route.stages, route.shapes, route.shapes[1:], strict=False):
-        parts = {}
-        if stage.relu:
-            groups = pieces(given.channels, SIGN_GROUP)
-            row = pieces(given.width * groups * SIGN_GROUP, 32)
-            parts["signs"] = _room(given._replace(channels=groups), 0)._replace(row_stride=row)
-        if stage.lrn or isinstance(stage.pool, L2Pool):
-            parts["source"] = _room(taken, taken.channels)
-        if isinstance(stage.pool, L2Pool | MaxPool):
-            in_a_float = 4 if isinstance(stage.pool, MaxPool) else 1
-            parts["target"] = _room(given, pieces(given.channels, in_a_float))
-        for role, maps in parts.items() if route.records else ():
+        parts = dict(_parts(stage, taken, given)) if route.records else {}
+        for role, maps in parts.items():
             parts[role] = maps._replace(address=total)
             total += pieces(maps.height * maps.row_stride, LINE) * LINE
-        stages.append(parts if route.records else {})
+        stages.append(parts)
     return stages, total
 
 
-def _room(shape: Shape, pixel_stride: int) -> Map:
-    return Map.dense(0, 1, shape, pixel_stride)
+def _parts(stage: Stage, taken: Shape, given: Shape) -> Iterator[tuple[str, Map]]:
+    if stage.relu:
+        groups = given._replace(channels=pieces(given.channels, SIGN_GROUP))
+        row = pieces(groups.width * groups.channels * SIGN_GROUP, 32)
+        yield "signs", Map.dense(0, 1, groups, 0)._replace(row_stride=row)
+    if stage.lrn or isinstance(stage.pool, L2Pool):
+        yield "source", Map.dense(0, 1, taken, taken.channels)
+    if isinstance(stage.pool, L2Pool):
+        yield "target", Map.dense(0, 1, given, given.channels)
+    if isinstance(stage.pool, MaxPool):
+        yield "target", Map.dense(0, 1, given, pieces(given.channels, LANES) * LANES // 4)

@@ -10,10 +10,10 @@ from numpy.polynomial.polynomial import polyfromroots, polyval
 from numpy.typing import NDArray
 
 # Products along an axis: the positive interpolation points, each also taken with a minus. An even count adds zero, and
-# all add infinity. These multiples of 1/8 amplify rounding least: in two dimensions 1.7, 4.8, 21 and 49 times.
-POINTS = {4: (1,), 6: (0.625, 1.5), 8: (0.5, 1, 2), 9: (0.25, 0.625, 1.125, 2.25)}
+# all add infinity. These multiples of 1/8 amplify rounding least: in two dimensions 1.7, 4.8, 21, 49, 121 times.
+POINTS = {4: (1,), 6: (0.625, 1.5), 8: (0.5, 1, 2), 9: (0.25, 0.625, 1.125, 2.25), 10: (0.375, 0.875, 1.25, 2.375)}
 
-TILES = {3: (2, 4, 6, 7), 5: (4,)}
+TILES = {3: (2, 4, 6, 7, 8), 5: (4,)}
 """The tile sides that are compiled for each kernel size."""
 
 

@@ -1,12 +1,10 @@
 """Distances between two maps, pixel by pixel. The gradient takes the first map's place while that is in cache."""
 
-from math import sqrt
-
 import numpy as np
 
 from vggnet.engine.cpu.jobs import ABSOLUTE, SQUARED, UNIT_EPSILON, Comparing
 from vggnet.engine.cpu.kernels.memory import doubles, fill, floats, pixel, read, summing
-from vggnet.engine.cpu.kernels.ties import are_tied
+from vggnet.engine.cpu.kernels.ties import are_tied, squared_length
 
 
 def compare(address: int, task: int, scratch: int) -> None:
@@ -51,19 +49,11 @@ def _squared(first: int, second: int, weights: int, channels: int, gradient: int
 
 
 @summing
-def _length(at: int, channels: int) -> np.float32:
-    total = np.float32(0)
-    for channel in range(channels):
-        total += floats(at)[channel] * floats(at)[channel]
-    return np.float32(sqrt(total))
-
-
-@summing
 def _unit_squared(first: int, second: int, weights: int, channels: int, gradient: int) -> np.float32:
     """The squared distance once both pixels have unit length."""
-    a, b, out, length = floats(first), floats(second), floats(gradient), _length(first, channels)
+    a, b, out, length = floats(first), floats(second), floats(gradient), np.sqrt(squared_length(first, channels))
     to_unit = np.float32(1) / (length + np.float32(UNIT_EPSILON))
-    other_to_unit = np.float32(1) / (_length(second, channels) + np.float32(UNIT_EPSILON))
+    other_to_unit = np.float32(1) / (np.sqrt(squared_length(second, channels)) + np.float32(UNIT_EPSILON))
     total = along = np.float32(0)
     for channel in range(channels):
         # In this form equal pixels give exactly zero, however the multiplications are fused.

@@ -4,9 +4,10 @@ from math import inf
 
 import numpy as np
 
-from vggnet.engine.cpu.jobs import Arranging, Axis, Pointwise
-from vggnet.engine.cpu.kernels.memory import floats, helper, pixel, read
-from vggnet.engine.cpu.target import PANEL
+from vggnet.engine.cpu.jobs import Arranging, Pointwise
+from vggnet.engine.cpu.kernels.memory import fill, floats, helper, pixel, read
+from vggnet.engine.cpu.kernels.simd import Int, Pointer, loop, routine, transposed
+from vggnet.engine.cpu.target import LANES, PANEL
 
 
 def pointwise(address: int, task: int, scratch: int) -> None:
@@ -24,18 +25,37 @@ def pointwise(address: int, task: int, scratch: int) -> None:
 
 
 def arrange_weights(address: int, task: int, scratch: int) -> None:
-    """Write weights in the order in which Winograd's kernel reads them. A task is one panel."""
+    """Transpose weights into the order in which Winograd's kernel reads them, or back. A task is one panel."""
     job = read(Arranging, address)
-    width, start = min(PANEL, job.outputs.count - task * PANEL), _offset(job.outputs, task * PANEL)
-    for channel in range(job.inputs.count):
-        for tap in range(job.taps.count):
-            place = _offset(job.inputs, channel) + (job.taps.count - 1 - tap if job.flips else tap) * job.taps.stride
-            values = floats(job.source + start + place)
-            out = floats(job.target + ((task * job.inputs.count + channel) * job.taps.count + tap) * PANEL)
-            for lane in range(PANEL):
-                out[lane] = values[lane * job.outputs.stride] if lane < width else np.float32(0)
+    width, row = min(PANEL, job.outputs - task * PANEL), job.taps * PANEL
+    for first in range(0, job.inputs, PANEL):
+        depth, square = min(PANEL, job.inputs - first), job.packed + (task * job.inputs + first) * row
+        start = job.plain + task * PANEL * job.output_stride + first // PANEL * job.input_panel_stride
+        if width < PANEL and not job.unpacks:
+            fill(square, depth * row, 0.0)
+        for tap in range(job.taps):
+            plain, packed = start + tap * job.tap_stride, square + tap * PANEL
+            if job.unpacks:
+                _transpose(packed, row, plain, job.output_stride, depth, width, 0)
+            else:
+                _transpose(plain, job.output_stride, packed, row, width, depth, job.input_panel_stride)
 
 
 @helper
-def _offset(axis: Axis, index: int) -> int:
-    return index // PANEL * axis.panel_stride + index % PANEL * axis.stride
+def _transpose(source: int, source_row: int, target: int, target_row: int, rows: int, columns: int, ahead: int) -> None:
+    if rows == columns == PANEL:
+        _transpose_square(source, source_row, target, target_row, ahead)
+        return
+    for row in range(rows):
+        for column in range(columns):
+            floats(target)[column * target_row + row] = floats(source)[row * source_row + column]
+
+
+@routine
+def _transpose_square(source: Pointer, source_row: Int, target: Pointer, target_row: Int, ahead: Int) -> None:
+    with loop(0, PANEL, LANES) as top, loop(0, PANEL, LANES) as left:
+        rows = [source + (top + row) * source_row + left for row in range(LANES)]
+        for row in rows:
+            row.prefetch(ahead, level=2)
+        for column, values in enumerate(transposed([row[0] for row in rows])):
+            (target + (left + column) * target_row)[top] = values

@@ -1,13 +1,18 @@
 """Pools that no convolution absorbs, and their backward passes. A task is one row of the map that is written."""
 
-from math import inf, sqrt
+from math import sqrt
 
 import numpy as np
 
 from vggnet.architecture.layers import L2_POOL_EPSILON
 from vggnet.engine.cpu.jobs import Pooling
-from vggnet.engine.cpu.kernels.memory import fill, floats, helper, longs, octets, pieces, pixel, read
-from vggnet.engine.cpu.kernels.ties import are_tied
+from vggnet.engine.cpu.kernels.memory import fill, floats, helper, integers, octets, pieces, pixel, read
+from vggnet.engine.cpu.kernels.simd import Int, Pointer, Sum, cases, loop, routine
+from vggnet.engine.cpu.kernels.ties import TOLERANCE, are_tied, squared_length
+from vggnet.engine.cpu.target import LANES
+
+OFFSET, PLACE, POWER, ENTRY = range(4)
+"""A max-pool lists its window: each pixel's offset from the first, its place, and its squared length."""
 
 
 @helper
@@ -24,36 +29,58 @@ def _rows_that_see(job: Pooling, y: int) -> tuple[int, int]:
 
 
 def scratch_size(job: Pooling) -> int:
-    """Room for an address and a place, as 64-bit integers, for each pixel of a window."""
-    return 4 * job.kernel**2
+    return ENTRY * job.kernel**2
+
+
+@routine
+def _largest(
+    window: Pointer, count: Int, origin: Pointer, channels: Int, target: Pointer, winners: Pointer, notes: Int
+) -> None:
+    for noting in cases(notes, (0, 1)):
+        with loop(0, channels, LANES) as channel:
+            best, winner = Sum(), Sum()
+            best.set((origin + window.integer(OFFSET))[channel])
+            winner.set(window.splat(PLACE))
+            with loop(ENTRY, count * ENTRY, ENTRY) as entry:
+                value = (origin + window.integer(entry + OFFSET))[channel]
+                winner.set(value.where_above(best.get(), window.splat(entry + PLACE), winner.get()))
+                best.set(best.get().maximum(value))
+            target[channel] = best.get()
+            if noting:
+                winners.store_bytes(channel, winner.get())
 
 
 def max_pool(address: int, task: int, scratch: int) -> None:
     """It notes each winner's place in the window if there is a tape. Of tied pixels the first wins, as in PyTorch."""
     job = read(Pooling, address)
-    source, target, channels, seen = job.source, job.target, job.target.channels, longs(scratch)
+    source, target, notes = job.source, job.target, int(job.kept_target.address != 0)
     image, y = divmod(task, target.height)
     top, first_row, end_row = _inside(job, y, source.height)
     for x in range(target.width):
         left, first_column, end_column = _inside(job, x, source.width)
-        out, winners, count = floats(pixel(target, image, y, x)), octets(pixel(job.kept_target, image, y, x)), 0
-        fill(pixel(target, image, y, x), channels, -inf)
+        origin, count = pixel(source, image, first_row, first_column), 0
         for row in range(first_row, end_row):
             for column in range(first_column, end_column):
-                here, place = pixel(source, image, row, column), (row - top) * job.kernel + column - left
-                values = floats(here)
-                if job.kept_target.address:
-                    for earlier in range(count):
-                        if are_tied(seen[2 * earlier], here, channels):
-                            place = seen[2 * earlier + 1]
-                            break
-                    seen[2 * count], seen[2 * count + 1], count = here, place, count + 1
-                    for channel in range(channels):
-                        loses = (count > 1) & (values[channel] <= out[channel])
-                        winners[channel] = winners[channel] if loses else np.uint8(place)
-                for channel in range(channels):
-                    value, best = values[channel], out[channel]
-                    out[channel] = value if (value > best) | (value != value) else best
+                entry = scratch + count * ENTRY
+                integers(entry)[OFFSET] = pixel(source, image, row, column) - origin
+                floats(entry)[PLACE] = (row - top) * job.kernel + column - left
+                if notes:
+                    _settle_tie(scratch, entry, origin, target.channels)
+                count += 1
+        out, winners = pixel(target, image, y, x), pixel(job.kept_target, image, y, x)
+        _largest(scratch, count, origin, target.channels, out, winners, notes)
+
+
+@helper
+def _settle_tie(window: int, entry: int, origin: int, channels: int) -> None:
+    """Give the window's newest pixel the place of an earlier one that it is tied with."""
+    here = origin + integers(entry)[OFFSET]
+    power = floats(entry)[POWER] = squared_length(here, channels)
+    for earlier in range(window, entry, ENTRY):
+        might_be = abs(floats(earlier)[POWER] - power) <= 3 * TOLERANCE * power
+        if might_be and are_tied(origin + integers(earlier)[OFFSET], here, channels):
+            floats(entry)[PLACE] = floats(earlier)[PLACE]
+            return
 
 
 def average_pool(address: int, task: int, scratch: int) -> None:

@@ -20,7 +20,7 @@ from numba.extending import intrinsic
 from vggnet.engine.cpu.kernels.memory import to_pointer
 from vggnet.engine.cpu.target import LANES, SIGN_GROUP
 
-F32, I32, I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
+F32, I8, I32, I64 = ir.FloatType(), ir.IntType(8), ir.IntType(32), ir.IntType(64)
 VECTOR, SIGNS = ir.VectorType(F32, LANES), ir.IntType(SIGN_GROUP)
 
 _builder: ContextVar[Any] = ContextVar("builder")
@@ -82,6 +82,10 @@ class Vector(Value):
         missing = builder().fcmp_unordered("uno", other.ir, other.ir)
         return Vector(builder().select(missing, other.ir, self.at_least(other).ir))
 
+    def where_above(self, other: Vector, above: Vector, otherwise: Vector) -> Vector:
+        """In each lane, `above` if `self` is larger than `other` or either is NaN."""
+        return Vector(builder().select(builder().fcmp_unordered(">", self.ir, other.ir), above.ir, otherwise.ir))
+
     def where_set(self, bits: Int, first: int) -> Vector:
         """Zero in each lane whose bit is clear. The lanes' bits start at bit `first`."""
         integers = ir.VectorType(I32, LANES)
@@ -120,6 +124,11 @@ class Pointer(Value):
         """The 32-bit integer that is stored in place of a float."""
         return Int(builder().sext(builder().load((self + offset)._to(I32)), I64))
 
+    def store_bytes(self, index: Int, whole_numbers: Vector) -> None:
+        kind = ir.VectorType(I8, LANES)
+        packed = builder().trunc(builder().fptosi(whole_numbers.ir, ir.VectorType(I32, LANES)), kind)
+        builder().store(packed, builder().bitcast(builder().gep(self._to(I8), [index.ir]), kind.as_pointer()), align=1)
+
     def store_signs(self, index: Int, values: Pointer) -> None:
         """A bit for each of SIGN_GROUP floats, set if it is positive or NaN."""
         group = ir.VectorType(F32, SIGN_GROUP)
@@ -133,14 +142,14 @@ class Pointer(Value):
         """Ask for a line in the cache of that level. Any address will do, even an invalid one."""
         kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, I32, I32, I32])
         function = cgutils.get_or_insert_function(builder().module, kind, "llvm.prefetch.p0")
-        builder().call(function, [(self + offset)._to(ir.IntType(8)), I32(0), I32(4 - level), I32(1)])
+        builder().call(function, [(self + offset)._to(I8), I32(0), I32(4 - level), I32(1)])
 
     def _to(self, kind: Any) -> Any:
         return builder().bitcast(self.ir, kind.as_pointer())
 
 
 class Sum:
-    """A vector that a `loop` adds to. It lives in a register."""
+    """A vector that a `loop` adds to or changes. It lives in a register."""
 
     def __init__(self) -> None:
         self._slot = cgutils.alloca_once(builder(), VECTOR)
@@ -161,6 +170,20 @@ V = TypeVar("V", bound=Value)
 
 def choose(condition: Int, if_true: V, if_false: V) -> V:
     return type(if_true)(builder().select(cgutils.is_true(builder(), condition.ir), if_true.ir, if_false.ir))
+
+
+def transposed(rows: list[Vector]) -> list[Vector]:
+    """A square's columns. Each round swaps the off-diagonal halves of blocks twice as large as the last."""
+    rows, step = rows.copy(), 1
+    while step < LANES:
+        lower = [lane + (LANES - step) * bool(lane & step) for lane in range(LANES)]
+        for row in (row for row in range(LANES) if not row & step):
+            pair = rows[row].ir, rows[row + step].ir
+            for half in (0, step):
+                picks = ir.VectorType(I32, LANES)([lane + half for lane in lower])
+                rows[row + half] = Vector(builder().shuffle_vector(*pair, picks))
+        step *= 2
+    return rows
 
 
 def stack(floats: int) -> Pointer:

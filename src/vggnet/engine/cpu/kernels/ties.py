@@ -14,6 +14,14 @@ TOLERANCE = 2e-4
 
 
 @summing
+def squared_length(at: int, channels: int) -> np.float32:
+    total = np.float32(0)
+    for channel in range(channels):
+        total += floats(at)[channel] * floats(at)[channel]
+    return total
+
+
+@summing
 def are_tied(first: int, second: int, channels: int) -> bool:
     a, b = floats(first), floats(second)
     apart = length = np.float32(0)

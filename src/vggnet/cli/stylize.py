@@ -1,0 +1,93 @@
+"""`vgg stylize`."""
+
+import time
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from vggnet.cli import options
+from vggnet.cli.output import check_output, complain, progress, show
+from vggnet.errors import VGGError
+from vggnet.files import replacing
+from vggnet.text import printable
+
+if TYPE_CHECKING:
+    from PIL import Image
+
+    from vggnet.style import Step
+
+PICTURE_FORMATS = (".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff")
+PREVIEW_SECONDS = 10
+
+
+def stylize(
+    content: Annotated[Path, typer.Argument(help="The photo.", readable=False)],
+    styles: Annotated[list[Path], typer.Argument(help="A painting, or several to blend.", readable=False)],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="A PNG, JPEG, WebP or TIFF file.")],
+    size: Annotated[int, typer.Option(metavar="N", help="The result's longer side.")] = 512,
+    strength: Annotated[float, typer.Option(metavar="X", help="The style's weight against the photo's.")] = 1.0,
+    style_scale: Annotated[float, typer.Option(metavar="X", help="The size of the strokes.")] = 1.0,
+    blend: Annotated[str | None, typer.Option(metavar="X,...", help="The styles' proportions, as in 3,1.")] = None,
+    keep_colours: Annotated[
+        bool, typer.Option("--keep-colours", "--keep-colors", help="Take only the brightness from the style.")
+    ] = False,
+    steps: Annotated[
+        int | None, typer.Option(metavar="N", help="Steps at the last size; smaller sizes take more.")
+    ] = None,
+    preview: Annotated[
+        Path | None, typer.Option(metavar="FILE", help=f"Gets the picture so far every {PREVIEW_SECONDS} seconds.")
+    ] = None,
+    model: options.Model = "vgg16",
+    memory: Annotated[float | None, typer.Option(metavar="GB", help="The budget for activations.")] = None,
+    overwrite: options.Overwrite = False,
+    threads: options.Threads = None,
+) -> None:
+    """Paint a photo in the style of another picture. Ctrl-C keeps the picture so far."""
+    for path in (out, preview):
+        check_output(path, overwrite, *PICTURE_FORMATS)
+    try:
+        proportions = None if blend is None else [float(part) for part in blend.split(",")]
+    except ValueError:
+        raise VGGError(f"--blend takes numbers with commas between, as in 3,1, not {blend!r}") from None
+    from vggnet import style
+
+    options.prepare_torch(threads)
+    previewed, percents = float("-inf"), progress(range(100), total=100, unit="%")
+    shown = next(percents)
+
+    def report(step: "Step") -> None:
+        nonlocal previewed, shown
+        while shown < int(100 * step.done):
+            shown = next(percents, 100)
+        if preview and (time.monotonic() - previewed >= PREVIEW_SECONDS or step.done == 1):
+            _save(step.picture(), preview)
+            previewed = time.monotonic()
+
+    try:
+        with closing(percents):
+            picture = style.stylize(
+                content,
+                styles,
+                size=size,
+                strength=strength,
+                style_scale=style_scale,
+                blend=proportions,
+                keep_colours=keep_colours,
+                steps=steps,
+                model=model,
+                memory=memory and memory * 1e9,
+                on_step=report,
+            )
+    except style.Interrupted as interruption:
+        _save(interruption.picture, out)
+        complain(f"stopped early: {out} has the picture so far")
+        raise
+    _save(picture, out)
+    show(f"{printable(out)}: {picture.width}x{picture.height}")
+
+
+def _save(picture: "Image.Image", path: Path) -> None:
+    with replacing(path) as draft:
+        picture.save(draft, **({"quality": 95} if path.suffix.lower() in (".jpg", ".jpeg", ".webp") else {}))
