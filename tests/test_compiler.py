@@ -8,13 +8,14 @@ from vggnet.engine.cpu import compiler
 from vggnet.engine.cpu.kernels import signs
 from vggnet.engine.cpu.target import LANES, REGISTER_TILES
 
+KERNEL_TESTS = "tests/test_engine.py", "tests/test_accelerated.py", "-k", "any_ or nan"
 LOAD = "from vggnet.engine.cpu.compiler import compiled; compiled()"
 
 
 @pytest.mark.parametrize("lanes", sorted(REGISTER_TILES.keys() - {LANES}))
 def test_other_lane_counts(lanes):
     """LLVM splits or joins vectors as this processor needs, so their code runs anywhere."""
-    run = python("-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/test_engine.py", VGGNET_LANES=lanes)
+    run = python("-m", "pytest", "-q", "-p", "no:cacheprovider", *KERNEL_TESTS, VGGNET_LANES=lanes)
     assert run.returncode == 0, run.stdout
 
 

@@ -1,11 +1,11 @@
 """The engine against the reference module in float64."""
 
-from contextlib import contextmanager
 from itertools import pairwise
 
 import numpy as np
 import pytest
 import torch
+from guards import guarded
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import in_float64, random_net, relative_error
@@ -25,32 +25,8 @@ from vggnet.architecture import (
 )
 from vggnet.architecture.catalog import COLUMNS
 from vggnet.architecture.stack import smallest_input
-from vggnet.engine import Engine, runner
-from vggnet.engine.cpu import packing, program, toom_cook
-
-BAND = 4096
-MARK = np.float32("nan").view(np.int32) + 12345
-
-
-@contextmanager
-def guarded():
-    """Give every buffer NaN as its content, which shows if it is used, and bands that no kernel may write to."""
-    rooms = []
-
-    def allocate(*shape):
-        rooms.append(np.full(np.prod(shape) + 2 * BAND, MARK, np.int32))
-        return rooms[-1][BAND:-BAND].view(np.float32).reshape(shape)
-
-    @contextmanager
-    def borrowed(sizes):
-        yield [allocate(size) for size in sizes]
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(program, "borrowed", borrowed)
-        patch.setattr(runner, "aligned", allocate)
-        patch.setattr(packing, "aligned", allocate)
-        yield
-    assert all((room[:BAND] == MARK).all() and (room[-BAND:] == MARK).all() for room in rooms)
+from vggnet.engine import Engine
+from vggnet.engine.cpu import toom_cook
 
 
 def pinned(net, values):

@@ -1,11 +1,14 @@
 import copy
+import gc
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
-from support import in_float64, python, random_net, relative_error
+from support import CAT, in_float64, python, random_net, relative_error, rescaled
 from torch import nn
+from torch.autograd import forward_ad
 
 import vggnet
 
@@ -61,10 +64,47 @@ def test_copies_work(net, x, duplicate):
     assert torch.equal(duplicate(fast)(x), fast(x))
 
 
-def test_compiling_does_not_bake_in_a_result(net, x):
-    compiled = torch.compile(vggnet.freeze(net), backend="eager")
-    compiled(x)
-    assert relative_error(compiled(1 - x), net(1 - x)) < 2e-5
+def objective(net, x):
+    maps = net.activations(x, ["fc8", "conv2_1", "relu1_1"])
+    return maps["fc8"].square().sum() + maps["conv2_1"].abs().mean()
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_compiled_whole_with_its_gradient(net, x, backend):
+    fast = vggnet.freeze(net)
+    torch.compiler.reset()
+    compiled = torch.compile(objective, backend=backend, fullgraph=True)
+    for pictures in (x, 1 - x, x[:, :, :40, :37]) if backend == "aot_eager" else (x,):
+        ours, exact = pictures.clone().requires_grad_(), pictures.clone().requires_grad_()
+        values = compiled(fast, ours), objective(net, exact)
+        sum(values).backward()
+        assert relative_error(*values) < 2e-5
+        assert relative_error(ours.grad, exact.grad) < 2e-2
+
+
+def test_the_backward_pass_outlives_the_module_keeps_no_activations_and_can_be_repeated():
+    net, x, saved = vggnet.load(head=False), rescaled(CAT, 96)[None].requires_grad_(), []
+    with torch.autocast("cpu"), torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        maps = vggnet.freeze(net)(x)
+    gc.collect()
+    given = torch.ones_like(maps)
+    first, second = (torch.autograd.grad(maps, x, given, retain_graph=True)[0] for _ in range(2))
+    assert torch.equal(first, second)
+    assert (given == 1).all()
+    assert relative_error(first, torch.autograd.grad(net(x), x, given)[0]) < 2e-2
+    assert sum(tensor.numel() for tensor in saved) < 64 * x[0, 0].numel() / 3  # a third of one of the first maps
+
+
+def test_other_derivatives_are_right_or_refused(net, x):
+    fast, tangent = vggnet.freeze(net), torch.randn_like(x)
+    assert relative_error(*(torch.func.grad(partial(objective, one))(x) for one in (fast, net))) < 1e-5
+    with forward_ad.dual_level():
+        duals = [forward_ad.unpack_dual(one(forward_ad.make_dual(x, tangent))).tangent for one in (fast, net)]
+    assert relative_error(*duals) < 1e-5
+    assert relative_error(torch.export.export(vggnet.freeze(net), (x,)).module()(1 - x), net(1 - x)) < 1e-6
+    (gradient,) = torch.autograd.grad(objective(fast, x.requires_grad_()), x, create_graph=True)
+    with pytest.raises(vggnet.VGGError, match="second derivative"):
+        gradient.square().sum().backward()
 
 
 def test_train_mode_is_refused_where_it_matters(net, x):

@@ -19,7 +19,7 @@ LEVELS = [
     {"evaluation", "svm"},
     {"network"},
     {"effective_field", "frozen"},
-    {"perceptual"},
+    {"accelerated", "perceptual"},
     {"distances", "style"},
     {"plots"},
     {"cli"},

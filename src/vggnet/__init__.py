@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from vggnet.accelerated import accelerate as accelerate
     from vggnet.analysis import describe as describe
     from vggnet.classify import Classifier as Classifier
     from vggnet.classify import Prediction as Prediction
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 # Names are imported on first use, since importing torch takes longer than classifying a photo.
 _HOMES = {
+    "accelerated": ["accelerate"],
     "analysis": ["describe"],
     "classify": ["Classifier", "Prediction"],
     "descriptors": ["Embedder", "embed"],

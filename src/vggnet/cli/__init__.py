@@ -13,10 +13,8 @@ from vggnet.cli.output import complain
 from vggnet.errors import VGGError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (classify.classify, evaluate.evaluate, embed.embed, train.train, describe.describe):
-    app.command()(command)
-for command in (distance.distance, stylize.stylize):
-    app.command()(command)
+for module in (classify, evaluate, embed, train, distance, stylize, describe):
+    app.command()(getattr(module, module.__name__.rpartition(".")[2]))
 
 
 @app.callback(invoke_without_command=True)

@@ -3,7 +3,7 @@
 import time
 from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 
     from vggnet.style import Step
 
-PICTURE_FORMATS = (".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff")
+LOSSY: dict[str, Any] = {"quality": 95, "subsampling": 0}
+PICTURE_FORMATS = {".png": {}, ".tif": {}, ".tiff": {}, ".jpg": LOSSY, ".jpeg": LOSSY, ".webp": LOSSY}
 PREVIEW_SECONDS = 10
 
 
@@ -90,4 +91,4 @@ def stylize(
 
 def _save(picture: "Image.Image", path: Path) -> None:
     with replacing(path) as draft:
-        picture.save(draft, **({"quality": 95} if path.suffix.lower() in (".jpg", ".jpeg", ".webp") else {}))
+        picture.save(draft, **PICTURE_FORMATS[path.suffix.lower()])

@@ -1,6 +1,7 @@
 """A snapshot of a network that runs on the engine."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +11,7 @@ from vggnet.errors import VGGError
 from vggnet.frozen import operators
 from vggnet.frozen.handles import Handle
 from vggnet.network import Network, Runner
-from vggnet.network.modules import at_least_float32
+from vggnet.network.modules import at_least_float32, has_hooks
 from vggnet.weights import Model
 
 
@@ -53,9 +54,11 @@ class Frozen(Runner):
 
     def _reference(self, device: torch.device, dtype: torch.dtype) -> Network:
         if (device, dtype) not in self._references:
-            with torch.inference_mode(False):
-                net = Network.from_model(self.to_model()).requires_grad_(False)
-                self._references[device, dtype] = net.to(device, dtype)
+            with ThreadPoolExecutor(1) as elsewhere:  # outside this thread's inference mode, transforms and tracers
+                net = elsewhere.submit(
+                    lambda: Network.from_model(self.to_model()).requires_grad_(False).to(device, dtype)
+                )
+                self._references[device, dtype] = net.result()
         return self._references[device, dtype]
 
 
@@ -73,7 +76,7 @@ def snapshot(net: Runner) -> Model:
     for name, module in net.named_modules():
         if module.training and (isinstance(module, nn.BatchNorm2d) or (isinstance(module, nn.Dropout) and module.p)):
             raise VGGError(f"{name} is in train mode, where it computes something else: call net.eval() before freeze")
-        if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
+        if has_hooks(module):
             raise VGGError(
                 f"{name or 'the network'} has a hook, which the engine would not call: remove it, and use activations"
             )

@@ -26,7 +26,7 @@ def suits_engine(*tensors: Tensor) -> bool:
         return False
     return torch.compiler.is_compiling() or not (
         torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
-        or any(forward_ad.unpack_dual(x).tangent is not None for x in tensors)
+        or any(forward_ad.unpack_dual(x).tangent is not None for x in tensors)  # type: ignore[no-untyped-call]
     )
 
 
@@ -74,11 +74,11 @@ def _fake_forward(x: Tensor, key: str, names: str, after: str | None, records: b
 
     engine: Engine = handles.find(key).owned
     route = Route.find(engine.architecture, engine.convention, x.shape, tuple(names.split()), after, records)
-    maps = [_fake_maps(x, shape, stage.conv) for stage, shape in route.outputs()]
+    maps = [fake_maps(x, shape, stage.conv) for stage, shape in route.outputs()]
     return [*maps, x.new_empty(x.shape[0], tape_length(route))]
 
 
-def _fake_maps(like: Tensor, shape: Shape, conv: Conv | None = None) -> Tensor:
+def fake_maps(like: Tensor, shape: Shape, conv: Conv | None = None) -> Tensor:
     room = padded_channels(conv, shape.channels)
     strides = shape.height * shape.width * room, 1, shape.width * room, room
     return like.new_empty_strided((like.shape[0], *shape), strides)
@@ -108,7 +108,7 @@ def _backward(
 def _fake_backward(
     gradients: list[Tensor], tape: Tensor, shape: Sequence[int], key: str, names: str, after: str | None
 ) -> Tensor:
-    return tape.new_empty(shape) if after is None else _fake_maps(tape, Shape(*shape[1:]))
+    return tape.new_empty(shape) if after is None else fake_maps(tape, Shape(*shape[1:]))
 
 
 _forward_operator = define(_forward, _fake_forward, _pull_back, _keep)

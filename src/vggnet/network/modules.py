@@ -26,11 +26,19 @@ class L2Pool2d(nn.Module):
         self.layer = layer
 
     def forward(self, x: Tensor) -> Tensor:
-        with torch.autocast(x.device.type, enabled=False):  # squares overflow half precision, and epsilon vanishes
+        with without_autocast(x):  # squares overflow half precision, and epsilon vanishes
             squares = at_least_float32(x).square()
             window = torch.tensor(self.layer.window, dtype=squares.dtype, device=x.device).expand(x.shape[1], 1, -1, -1)
             mean = functional.conv2d(squares, window, None, self.layer.stride, self.layer.padding, groups=x.shape[1])
             return (mean + L2_POOL_EPSILON).sqrt().to(x.dtype)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return any((module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks))
+
+
+def without_autocast(x: Tensor) -> torch.autocast:
+    return torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False)
 
 
 def at_least_float32(x: Tensor) -> Tensor:
@@ -63,12 +71,12 @@ def to_layer(name: str, module: nn.Module, in_head: bool) -> Layer:
     """What a module is now, since its owner may have changed or replaced it."""
     if type(module).__module__.startswith(("torch.nn.", __name__)):  # a subclass could compute anything
         match module:
-            case nn.Conv2d(dilation=(1, 1), padding_mode="zeros", bias=Tensor()) if window := _window(module):
+            case nn.Conv2d(dilation=(1, 1), padding_mode="zeros", bias=Tensor()) if window := square_window(module):
                 kind = FullyConnected if in_head else Conv
                 return kind(name, channels=module.out_channels, groups=module.groups, **window)
-            case nn.MaxPool2d(dilation=1) if window := _window(module):
+            case nn.MaxPool2d(dilation=1) if window := square_window(module):
                 return MaxPool(name, round_up=module.ceil_mode, **window)
-            case nn.AvgPool2d(count_include_pad=True, divisor_override=None) if window := _window(module):
+            case nn.AvgPool2d(count_include_pad=True, divisor_override=None) if window := square_window(module):
                 return AveragePool(name, round_up=module.ceil_mode, **window)
             case L2Pool2d():
                 return replace(module.layer, name=name)
@@ -83,7 +91,7 @@ def to_layer(name: str, module: nn.Module, in_head: bool) -> Layer:
     raise VGGError(f"{name} is now {' '.join(repr(module).split())}, which can be neither saved nor frozen")
 
 
-def _window(module: nn.Conv2d | nn.MaxPool2d | nn.AvgPool2d) -> dict[str, int] | None:
+def square_window(module: nn.Conv2d | nn.MaxPool2d | nn.AvgPool2d) -> dict[str, int] | None:
     """The module's geometry, if it is square."""
     window = {}
     for field, value in {"kernel": module.kernel_size, "stride": module.stride, "padding": module.padding}.items():

@@ -1,11 +1,12 @@
 """The network as a PyTorch module."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Self
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from vggnet.architecture import Architecture
 from vggnet.network.modules import to_layer, to_module
@@ -26,12 +27,18 @@ class Network(Runner):
         if after is None:
             mean, std = torch.tensor([self.convention.mean, self.convention.std], dtype=x.dtype, device=x.device)
             x = (x - mean[:, None, None]) / std[:, None, None]
-        found = {}
+        found, waiting = {}, []
         for layer in layers:
-            x = getattr(self, layer.name)(x)
+            waiting.append(getattr(self, layer.name))
             if layer.name in names:
-                found[layer.name] = x
+                x = found[layer.name] = self._through(waiting, x)
+                waiting = []
         return {name: found[name] for name in names}
+
+    def _through(self, modules: Sequence[nn.Module], x: Tensor) -> Tensor:
+        for module in modules:
+            x = module(x)
+        return x
 
     @classmethod
     def from_model(cls, model: Model) -> Self:

@@ -1,7 +1,7 @@
 """What every loss does about its input, and which runner it takes."""
 
 from collections.abc import Sequence
-from math import isfinite
+from math import inf
 from numbers import Real
 
 import torch
@@ -24,13 +24,13 @@ class Distance(nn.Module):
 
     def __init__(self, net: Frozen, terms: Sequence[Term], value_range: Sequence[float], memory: float | None) -> None:
         super().__init__()
-        match value_range:
-            case [Real() as low, Real() as high] if float(low) < float(high) and isfinite(float(high) - float(low)):
-                self.value_range = float(low), float(high)
-            case _:
-                raise VGGError(
-                    f"value_range is black's and white's value, as in (0, 1) or (-1, 1), not {value_range!r}"
-                )
+        try:
+            low, high = map(float, value_range)
+        except (TypeError, ValueError):
+            low = high = 0
+        if not 0 < high - low < inf:
+            raise VGGError(f"value_range is black's and white's value, as in (0, 1) or (-1, 1), not {value_range!r}")
+        self.value_range = low, high
         if not (memory is None or (isinstance(memory, Real) and 1 <= memory < 2**63)):
             raise VGGError(f"memory is a number of bytes, as in 2e9, not {memory!r}")
         self.net = net

@@ -100,13 +100,15 @@ class PerceptualLoss(Distance):
         styles = [
             (self._encode(y, terms).tensors, weight / sum(weights)) for y, weight in zip(pictures, weights, strict=True)
         ]
-        return Features({term.key: sum(grams[term.key] * part for grams, part in styles) for term in terms}, None)
+        return Features(
+            {term.key: reduce(torch.add, (grams[term.key] * part for grams, part in styles)) for term in terms}, None
+        )
 
 
 class LPIPS(Distance):
     """Zhang et al.'s distance (arXiv 1801.03924), version 0.1 on VGG-16: (N,), or with `spatial` (N, 1, H, W).
 
-    It sums over five layers the mean of `sum(w * (x / |x| - y / |y|)²)`, with weights `w` fitted to people's judgements.
+    It sums over five layers the mean of `sum(w * (x / |x| - y / |y|)²)`, with `w` fitted to people's judgements.
     """
 
     def __init__(

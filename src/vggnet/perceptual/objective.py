@@ -1,7 +1,7 @@
 """A sum of terms on a network, written with autograd. It runs on any device, and is the reference for the engine's."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from functools import partial, reduce
 from math import prod
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from vggnet.frozen import Frozen
-from vggnet.network.modules import at_least_float32
+from vggnet.network.modules import at_least_float32, without_autocast
 from vggnet.network.runner import is_recording
 from vggnet.perceptual.budget import half_of_free
 from vggnet.perceptual.terms import PIXELS, Gram, Pointwise, Term, products
@@ -35,7 +35,7 @@ class Objective:
         def sums(images: slice, tile: Tile) -> list[Tensor]:
             ours = self._features(x[images], tile, self.terms)
             theirs = self._features(share(y, images), tile, self.live_terms(fixed)) if y is not None else {}
-            with torch.autocast(x.device.type, enabled=False):
+            with without_autocast(x):
                 return [
                     term.sums(ours[term.layer], self.target(term, theirs, fixed, images, tile)) for term in self.terms
                 ]
@@ -43,7 +43,8 @@ class Objective:
         groups, tiles = self._split(x)
         run = _recomputed(sums, len(groups) * len(tiles))
         totals = [
-            [sum(parts) for parts in zip(*(run(images, tile) for tile in tiles), strict=True)] for images in groups
+            [reduce(torch.add, parts) for parts in zip(*(run(images, tile) for tile in tiles), strict=True)]
+            for images in groups
         ]
         return torch.cat([self.finish(own, x) for own in totals])
 
@@ -77,7 +78,7 @@ class Objective:
             for term in terms:
                 place, maps = tile.place(fixed[term.key][images], self.tiler.strides[term.layer]), features[term.layer]
                 if isinstance(term, Gram):
-                    with torch.autocast(y.device.type, enabled=False):
+                    with without_autocast(y):
                         place.add_(products(maps) / prod(shapes[term.layer][1:]))
                 else:
                     place.copy_(maps)

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from vggnet.frozen import handles
 from vggnet.frozen.operators import define, needs_gradient, refuse_second_derivative
+from vggnet.network.modules import without_autocast
 from vggnet.perceptual.objective import Objective
 from vggnet.perceptual.sweep import Sweep
 
@@ -24,7 +24,7 @@ def _distance(
 ) -> tuple[Tensor, Tensor]:
     gradient = x.new_zeros(x.shape if descends else 0)
     targets = {name: _channels_last(tensor) for name, tensor in zip(keys.split(), fixed, strict=True)}
-    with torch.autocast("cpu", enabled=False):
+    with without_autocast(x):
         return Sweep(handles.find(key).owned, x.detach(), y, targets).run(gradient if descends else None), gradient
 
 

@@ -81,8 +81,8 @@ class Sweep:
             next_y = self._advance(y, depth, records=False)[0] if y is not None and depth < self._last_live else None
             next_x = x
             if name != self._stops[-1]:
-                next_x, *run = self._advance(x, depth, records=descends)
-                runs.append(tuple(run))
+                next_x, route, tape = self._advance(x, depth, records=descends)
+                runs.append((route, tape))
             if name in self._compared:
                 x = x.copy() if name == PIXELS else x
                 live = {} if y is None else {name: tile.core(torch.from_numpy(y), self._tiler.strides[name])}
@@ -140,8 +140,8 @@ class Sweep:
             )
         assert isinstance(term, Statistic)
         rows = max(1, BAND_FLOATS // max(1, x[:, :, :1].numel()))
-        parts = x.split(rows, 2)
-        bands = list(zip(parts, y.split(rows, 2) if y.ndim == 4 else [y] * len(parts), strict=True))
+        parts = torch.split(x, rows, 2)
+        bands = list(zip(parts, torch.split(y, rows, 2) if y.ndim == 4 else [y] * len(parts), strict=True))
         if total is None:
             total = torch.stack([term.sums(*band) for band in bands]).sum(0)
         if descends:

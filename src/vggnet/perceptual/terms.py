@@ -89,7 +89,7 @@ class Gram(Statistic):
 
     def gradient(self, sums: Tensor, positions: int) -> Gradient:
         slopes = (sums * (4 * self.weight / (sums.shape[1] ** 4 * positions**2))).float()
-        return lambda x, y: (x.flatten(2).mT @ slopes).mT.unflatten(2, x.shape[2:])
+        return lambda x, y: (x.flatten(2).mT @ slopes).mT.reshape(x.shape)
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,16 +4,16 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from vggnet.architecture import Conv, MaxPool
-from vggnet.engine.cpu.convolutions import add_winograd
-from vggnet.engine.cpu.jobs import Arranging, Direct, Map, Signs, Winograd
-from vggnet.engine.cpu.kernels import direct, layout, lrn, pooling, signs
+from vggnet.architecture import MaxPool
+from vggnet.engine.cpu.convolutions import add_input_gradient, constant_finish
+from vggnet.engine.cpu.jobs import NO_FINISH, Direct, Map, Signs, Winograd
+from vggnet.engine.cpu.kernels import direct, lrn, pooling, signs
 from vggnet.engine.cpu.kernels.memory import pieces
 from vggnet.engine.cpu.packing import padded_channels, uses_winograd
 from vggnet.engine.cpu.planner import Planner
 from vggnet.engine.cpu.program import Program
 from vggnet.engine.cpu.tape import Kept
-from vggnet.engine.cpu.target import LINE, PANEL, WIDE_PANEL
+from vggnet.engine.cpu.target import LINE, WIDE_PANEL
 
 
 class Backward(Planner):
@@ -23,7 +23,6 @@ class Backward(Planner):
         With `in_place` it overwrites the last of them. With `adds` it adds to the first.
         """
         route, large, depth = self.route, self.large_stages, len(self.route.stages)
-        self._arranged = self.program.temporary()
         places = [-1, *(index for index, stage in enumerate(route.stages) if stage.name in route.wanted)]
         given = {
             index: Map.strided(self.program.argument(), (self.images, *route.shapes[index + 1]), own)
@@ -55,7 +54,9 @@ class Backward(Planner):
             if stage.relu:
                 self.program.add(signs.relu_backward, Signs(gradient, tape[index].signs), gradient.rows)
             if stage.norm:
-                self.pointwise(gradient, gradient, self.finish(gradient.channels, self.folded(stage)[0]))
+                self.pointwise(
+                    gradient, gradient, constant_finish(self.program, gradient.channels, self.folded(stage)[0])
+                )
             if stage.conv or stage.pool or stage.lrn:
                 ends = index == indices.start and not convention and (stage.pool is not None or not adds)
                 result = end if ends else self._spare(gradient, index)
@@ -64,7 +65,7 @@ class Backward(Planner):
         assert gradient
         if gradient is not end:
             scale = 1 / np.array(convention.std if convention else 1)
-            self.pointwise(gradient, end, self.finish(end.channels, scale), adds)
+            self.pointwise(gradient, end, constant_finish(self.program, end.channels, scale), adds)
         return end
 
     def _spare(self, beside: Map, depth: int) -> Map:
@@ -73,9 +74,10 @@ class Backward(Planner):
 
     def _stage(self, index: int, source: Map, target: Map, kept: Kept, adds: bool) -> None:
         stage = self.route.stages[index]
-        if stage.conv and uses_winograd(stage.conv):
-            self._winograd(stage.conv, self.weights(stage), source, target)
-        elif conv := stage.conv:
+        if (conv := stage.conv) and uses_winograd(conv):
+            forward = Winograd(source, target, NO_FINISH, self.weights(stage), conv.kernel, conv.padding)
+            add_input_gradient(self.program, forward)
+        elif conv:
             job = Direct(source, target, self.weights(stage), conv.kernel, conv.stride, conv.padding)
             self.program.add(direct.convolve_backward, job, pieces(source.channels, LINE), WIDE_PANEL)
         elif stage.pool:
@@ -84,17 +86,3 @@ class Backward(Planner):
         elif stage.lrn:
             normalisation = self.normalisation(stage.lrn, source, target, kept)
             self.program.add(lrn.normalise_backward, normalisation, source.rows, lrn.scratch_size(normalisation))
-
-    def _winograd(self, conv: Conv, weights: int, source: Map, target: Map) -> None:
-        """The same kernel, on flipped and transposed weights that last only for this layer."""
-        taps, panels = conv.kernel**2, pieces(source.channels, PANEL)
-        row, last_tap = taps * PANEL, weights + (taps - 1) * PANEL
-        self.program.reserve(self._arranged, panels * conv.channels * row)
-        job = Arranging(
-            last_tap, self._arranged, source.channels, row, conv.channels, source.channels * row, taps, -PANEL
-        )
-        self.program.add(layout.arrange_weights, job, panels)
-        finish, padding = self.finish(source.channels), conv.kernel - 1 - conv.padding
-        add_winograd(
-            self.program, Winograd(target, source, finish, self._arranged, conv.kernel, padding), is_gradient=True
-        )

@@ -18,7 +18,19 @@ from llvmlite import binding
 from platformdirs import user_cache_path
 
 from vggnet.architecture.layers import L2_POOL_EPSILON
-from vggnet.engine.cpu.kernels import comparing, direct, layout, lrn, pooling, signs, sparse, winograd, worker
+from vggnet.engine.cpu.kernels import (
+    channelwise,
+    comparing,
+    direct,
+    layout,
+    lrn,
+    pooling,
+    signs,
+    sparse,
+    weight_gradient,
+    winograd,
+    worker,
+)
 from vggnet.engine.cpu.target import LANES
 from vggnet.errors import VGGError
 from vggnet.files import replacing
@@ -43,6 +55,9 @@ KERNELS: tuple[Kernel, ...] = (
     winograd.share_inputs,
     winograd.share_weights,
     winograd.convolve,
+    weight_gradient.share_operands,
+    weight_gradient.correlate,
+    channelwise.blend,
     comparing.compare,
 )
 DIGEST_BYTES = hashlib.sha256().digest_size

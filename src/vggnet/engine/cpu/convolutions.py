@@ -4,9 +4,12 @@ Each sum is added up in a fixed order, so the number of threads never changes a 
 does not either, since the tile then depends on the layer and the map alone.
 """
 
+import numpy as np
+from numpy.typing import ArrayLike
+
 from vggnet.architecture import Conv
-from vggnet.engine.cpu.jobs import Finish, Map, Sparse, Winograd
-from vggnet.engine.cpu.kernels import sparse, winograd
+from vggnet.engine.cpu.jobs import Arranging, Finish, Map, Sparse, WeightGradient, Winograd
+from vggnet.engine.cpu.kernels import layout, sparse, weight_gradient, winograd
 from vggnet.engine.cpu.kernels.memory import pieces, share
 from vggnet.engine.cpu.program import Program
 from vggnet.engine.cpu.target import DEPTH, PANEL, ROWS, WIDE_PANEL
@@ -27,6 +30,8 @@ BLOCK_FLOATS = 100_000
 """Transformed inputs that fit a second-level cache."""
 FEWEST_BLOCK_TILES = 24
 """With fewer, the products wait for shared weights to arrive."""
+SUMMED_TILES = 64
+"""Tiles in one product of the weights' gradient. Both of its operands then fit the first-level cache."""
 MOST_SPARSE_SUMS = 32_768
 """Floats that a sparse task adds to. They stay in the second-level cache."""
 
@@ -74,6 +79,39 @@ def _cost(job: Winograd, images: int) -> int:
     tiles = images * job.cells_across * job.cells_down * job.cell**2
     per_product = inputs * outputs * (tiles + WEIGHT_TRANSFORM_COST) + (inputs + outputs) * tiles * MAP_TRANSFORM_COST
     return (job.tile + job.kernel - 1) ** 2 * per_product
+
+
+def add_input_gradient(program: Program, forward: Winograd) -> None:
+    """From the gradient in a job's target to that in its source: the same kernel, on flipped, transposed weights."""
+    source, target, taps = forward.source, forward.target, forward.kernel**2
+    row, panels, last_tap = taps * PANEL, pieces(source.channels, PANEL), forward.weights + (taps - 1) * PANEL
+    flipped = program.room("flipped weights", panels * target.channels * row)
+    job = Arranging(last_tap, flipped, source.channels, row, target.channels, source.channels * row, taps, -PANEL)
+    program.add(layout.arrange_weights, job, panels)
+    finish, padding = constant_finish(program, source.channels), forward.kernel - 1 - forward.padding
+    add_winograd(program, Winograd(target, source, finish, flipped, forward.kernel, padding), is_gradient=True)
+
+
+def add_weight_gradient(program: Program, forward: Winograd) -> None:
+    """From a 3x3 job's source and the gradient in its target, add to the gradient at its weights, once a block."""
+    job = tiled(forward, is_gradient=True)
+    pairs = pieces(job.source.channels, DEPTH) * pieces(job.target.channels, DEPTH)
+    passes = pieces(job.cells, job.blocks * SUMMED_TILES)
+    for index in range(passes):
+        first, cells = share(job.cells, passes, index)
+        sizes = [winograd.inputs_size(job._replace(source=maps), cells) for maps in (job.source, job.target)]
+        shared = program.shared(sum(sizes))
+        part = WeightGradient(job._replace(cells=cells, first_cell=first, shared_inputs=shared), shared + sizes[0])
+        program.add(weight_gradient.share_operands, part, cells)
+        program.add(weight_gradient.correlate, part, job.blocks * pairs, weight_gradient.scratch_size(job))
+
+
+def constant_finish(
+    program: Program, channels: int, scale: ArrayLike = 1, shift: ArrayLike = 0, relu: bool = False
+) -> Finish:
+    both = np.zeros((2, channels + WIDE_PANEL), np.float32)
+    both[0, :channels], both[1, :channels] = scale, shift
+    return Finish(program.constant(both[0]), program.constant(both[1]), relu)
 
 
 def add_sparse(program: Program, conv: Conv, weights: int, source: Map, target: Map, finish: Finish) -> None:

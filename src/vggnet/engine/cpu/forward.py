@@ -6,14 +6,13 @@ from functools import cached_property
 import numpy as np
 
 from vggnet.architecture import L2Pool, MaxPool
-from vggnet.engine.cpu.convolutions import add_sparse, add_winograd
+from vggnet.engine.cpu.convolutions import add_sparse, add_winograd, constant_finish
 from vggnet.engine.cpu.jobs import Finish, Map, Signs, Winograd
 from vggnet.engine.cpu.kernels import lrn, pooling, signs
 from vggnet.engine.cpu.packing import padded_channels, uses_winograd
 from vggnet.engine.cpu.planner import Planner
 from vggnet.engine.cpu.program import Program
 from vggnet.engine.cpu.tape import Kept
-from vggnet.engine.cpu.target import LANES
 
 
 class Forward(Planner):
@@ -38,11 +37,11 @@ class Forward(Planner):
 
     def _take_in(self, given: Map) -> Map:
         convention = self.route.convention
-        if not convention and given.channel_stride == 1 and given.channels % LANES == 0:
+        if not convention and given.has_whole_vectors:
             return given
         mean, std = np.array((convention.mean, convention.std) if convention else (0, 1))
         target = self.spare_map(given, given.shape, given.channels)
-        return self.pointwise(given, target, self.finish(given.channels, 1 / std, -mean / std))
+        return self.pointwise(given, target, constant_finish(self.program, given.channels, 1 / std, -mean / std))
 
     def _chain(self, source: Map, indices: range, lasting: Mapping[int, Map], tape: Sequence[Kept]) -> None:
         for index in indices:
@@ -83,4 +82,7 @@ class Forward(Planner):
     @cached_property
     def _finishes(self) -> list[Finish]:
         stages = zip(self.route.stages, self.route.shapes[1:], strict=True)
-        return [self.finish(shape.channels, *self.folded(stage), stage.relu is not None) for stage, shape in stages]
+        return [
+            constant_finish(self.program, shape.channels, *self.folded(stage), stage.relu is not None)
+            for stage, shape in stages
+        ]

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 from vggnet.architecture import Shape
+from vggnet.engine.cpu.target import LANES
 
 
 class Map(NamedTuple):
@@ -42,6 +43,11 @@ class Map(NamedTuple):
     def shape(self) -> Shape:
         return Shape(self.channels, self.height, self.width)
 
+    @property
+    def has_whole_vectors(self) -> bool:
+        """Whether a kernel can read it as it lies, even if it is a caller's and has no room at its end."""
+        return self.channel_stride == 1 and self.channels % LANES == 0
+
     def image(self, index: int) -> Self:
         return self._replace(address=self.address + index * self.image_stride, images=1)
 
@@ -54,7 +60,7 @@ class Finish(NamedTuple):
     relu: int
 
 
-NO_MAP = Map(*[0] * len(Map._fields))
+NO_MAP, NO_FINISH = Map(*[0] * len(Map._fields)), Finish(0, 0, 0)
 
 
 class Pointwise(NamedTuple):
@@ -152,6 +158,28 @@ class Winograd(NamedTuple):
     shared_weights: int = 0  # the same for the weights
 
 
+class WeightGradient(NamedTuple):
+    """One pass over a run of tiles: `convolution`'s source holds the inputs, and its target the outputs' gradient."""
+
+    convolution: Winograd  # its weights are the gradient, once for each of its blocks
+    shared_outputs: int  # where the transformed gradient is
+
+
+class Channelwise(NamedTuple):
+    """With `g = given - offset`, zero where `relu` and `kept * scale + shift <= 0`, and `d = kept - mean`:
+
+    the target, if any, gets `g * gain + d * slope + level`, and each task sums `g` and `g * d` for each channel.
+    """
+
+    given: Map
+    kept: Map
+    target: Map
+    factors: int  # [offset, scale, shift, mean, gain, slope, level][padded channel]
+    relu: int
+    sums: int  # [task][2][padded channel]
+    tasks: int
+
+
 class Sparse(NamedTuple):
     """A convolution that visits only the nonzero inputs."""
 
@@ -164,6 +192,3 @@ class Sparse(NamedTuple):
     padding: int
     blocks: int  # a task takes one of this many shares of the output positions, and one panel
     lists: int  # [image][y][x][channel block][LIST]: a count, then pairs of a weight offset and a value
-
-
-Job = Pointwise | Signs | Pooling | Normalisation | Direct | Arranging | Comparing | Winograd | Sparse

@@ -7,11 +7,12 @@ from numpy.typing import ArrayLike
 
 from vggnet.architecture import LRN, L2Pool, Pool, Shape
 from vggnet.engine.cpu import tape
+from vggnet.engine.cpu.convolutions import constant_finish
 from vggnet.engine.cpu.jobs import Finish, Map, Normalisation, Pointwise, Pooling
 from vggnet.engine.cpu.kernels import layout
 from vggnet.engine.cpu.program import Program
 from vggnet.engine.cpu.tape import Kept
-from vggnet.engine.cpu.target import LANES, WIDE_PANEL
+from vggnet.engine.cpu.target import LANES
 from vggnet.engine.route import Route
 from vggnet.engine.stages import Stage
 from vggnet.weights import Floats
@@ -42,7 +43,7 @@ class Planner:
         return self.new_map(buffer, beside.images, shape, pixel_stride)
 
     def pointwise(self, source: Map, target: Map, finish: Finish | None = None, adds: bool = False) -> Map:
-        job = Pointwise(source, target, finish or self.finish(target.channels), adds)
+        job = Pointwise(source, target, finish or constant_finish(self.program, target.channels), adds)
         self.program.add(layout.pointwise, job, target.rows)
         return target
 
@@ -70,8 +71,3 @@ class Planner:
         gain, shift, mean, variance = np.array([self.tensors[f"{stage.norm.name}.{role}"] for role in roles], float)
         scale = gain / np.sqrt(variance + stage.norm.epsilon)
         return scale, (bias - mean) * scale + shift
-
-    def finish(self, channels: int, scale: ArrayLike = 1, shift: ArrayLike = 0, relu: bool = False) -> Finish:
-        both = np.zeros((2, channels + WIDE_PANEL), np.float32)
-        both[0, :channels], both[1, :channels] = scale, shift
-        return Finish(self.program.constant(both[0]), self.program.constant(both[1]), relu)

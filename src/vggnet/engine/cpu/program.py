@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vggnet.engine.cpu.compiler import Kernel, compiled
-from vggnet.engine.cpu.jobs import Job
 from vggnet.engine.cpu.kernels.worker import work
 from vggnet.engine.cpu.packing import address, aligned
 from vggnet.engine.cpu.target import LINE
@@ -41,7 +40,7 @@ class Program:
         self._arguments: list[int] = []
         self._temporaries: dict[int, int] = {}
         self._scratch = 0
-        self._shared = self.temporary()
+        self._rooms: dict[str, int] = {}
 
     def constant(self, values: Floats) -> int:
         """The address of an array that lives as long as the program."""
@@ -65,10 +64,16 @@ class Program:
 
     def shared(self, floats: int) -> int:
         """The address of room in which one step leaves something for the next."""
-        self.reserve(self._shared, floats)
-        return self._shared
+        return self.room("shared", floats)
 
-    def add(self, kernel: Kernel, job: Job, tasks: int, scratch: int = 0) -> None:
+    def room(self, purpose: str, floats: int) -> int:
+        """The address of a temporary that every use for this purpose gets."""
+        if purpose not in self._rooms:
+            self._rooms[purpose] = self.temporary()
+        self.reserve(self._rooms[purpose], floats)
+        return self._rooms[purpose]
+
+    def add(self, kernel: Kernel, job: tuple[Any, ...], tasks: int, scratch: int = 0) -> None:
         step = [compiled()[kernel], tasks, *_flatten(job)]
         self._steps.append(step + [0] * (STEP_FIELDS - len(step)))
         self._scratch = max(self._scratch, scratch)

@@ -11,7 +11,7 @@ def compare(address: int, task: int, scratch: int) -> None:
     """A task is one row."""
     job = read(Comparing, address)
     image, y = divmod(task, job.first.height)
-    total, channels = 0.0, job.first.channels
+    total, channels = np.float64(0), job.first.channels
     for x in range(job.first.width):
         first, second = pixel(job.first, image, y, x), pixel(job.second, image, y, x)
         if job.kind == ABSOLUTE:

@@ -1,35 +1,39 @@
-"""The two inner loops where nearly all the time goes."""
+"""The inner loops where nearly all the time goes."""
 
+from collections.abc import Callable
 from itertools import product
 
-from vggnet.engine.cpu.kernels.simd import Int, Pointer, Sum, cases, keep_order, loop, routine, when
+from vggnet.engine.cpu.kernels.simd import Int, Pointer, Sum, Vector, cases, keep_order, loop, routine, when
 from vggnet.engine.cpu.target import DEPTH, LANES, LINE, PANEL, ROWS, VECTORS, WIDE_PANEL
 
 UNROLL = 4
+FETCHED_PER_TILE = 4
 
 
-@routine
-def multiply(
-    rows: Int, inputs: Pointer, weights: Pointer, depth: Int, sums: Pointer, resume: Int, ahead: Pointer
+def _multiply(
+    rows: Int,
+    depth: Int,
+    left: Callable[[Int, int, int], Vector],
+    right: Callable[[Int, int], Pointer],
+    fetch: Callable[[Int, int], None],
+    sums: Pointer,
+    resume: Int,
 ) -> None:
-    """sums[rows][PANEL] = inputs[rows][depth] @ weights[depth][PANEL], added to the old sums if `resume`.
+    """sums[rows][PANEL] = left[rows][depth] @ right[depth][PANEL], added to the old sums if `resume`.
 
-    Rows of inputs lie DEPTH apart. Meanwhile it fetches the inputs that follow, and a line from `ahead` for every
-    UNROLL steps.
+    The operands are asked for by the loop's index and an unrolled step beyond it. `fetch` runs once for UNROLL steps.
     """
     for count in cases(rows, range(1, ROWS + 1)):
         totals = {place: Sum() for place in product(range(count), range(VECTORS))}
         whole = depth & -UNROLL
         for first, stop, unroll in ((0, whole, UNROLL), (whole, depth, 1)):
-            with loop(first, stop, unroll) as channel:
+            with loop(first, stop, unroll) as index:
                 if unroll > 1:
-                    ahead.prefetch(channel * (LINE // UNROLL), level=2)
-                    for line in range(0, count * UNROLL, LINE):
-                        (inputs + channel * count).prefetch(count * DEPTH + line)
+                    fetch(index, count)
                 for step in range(unroll):
-                    columns = [(weights + channel * PANEL)[step * PANEL + i * LANES] for i in range(VECTORS)]
+                    columns = [right(index, step)[i * LANES] for i in range(VECTORS)]
                     for row in range(count):
-                        value = (inputs + channel).splat(row * DEPTH + step)
+                        value = left(index, step, row)
                         for i, column in enumerate(columns):
                             totals[row, i].add(value * column)
                     keep_order()
@@ -38,6 +42,45 @@ def multiply(
                 total.add(sums[row * PANEL + i * LANES])
         for (row, i), total in totals.items():
             sums[row * PANEL + i * LANES] = total.get()
+
+
+@routine
+def multiply(
+    rows: Int, inputs: Pointer, weights: Pointer, depth: Int, sums: Pointer, resume: Int, ahead: Pointer
+) -> None:
+    """Over channels: inputs[rows][DEPTH] by weights[depth][PANEL].
+
+    Meanwhile it fetches the inputs that follow, and a line from `ahead` for every UNROLL steps.
+    """
+
+    def fetch(channel: Int, count: int) -> None:
+        ahead.prefetch(channel * (LINE // UNROLL), level=2)
+        for line in range(0, count * UNROLL, LINE):
+            (inputs + channel * count).prefetch(count * DEPTH + line)
+
+    def left(channel: Int, step: int, row: int) -> Vector:
+        return (inputs + channel).splat(row * DEPTH + step)
+
+    _multiply(rows, depth, left, lambda channel, step: weights + channel * PANEL + step * PANEL, fetch, sums, resume)
+
+
+@routine
+def multiply_across_tiles(
+    rows: Int, inputs: Pointer, outputs: Pointer, tiles: Int, sums: Pointer, next_inputs: Pointer, next_outputs: Pointer
+) -> None:
+    """Over tiles: `rows` channels of inputs[tiles][DEPTH] by a panel of outputs[tiles][DEPTH].
+
+    Meanwhile it fetches FETCHED_PER_TILE floats for each tile, of both operands that follow.
+    """
+
+    def fetch(tile: Int, count: int) -> None:
+        for ahead, line in product((next_inputs, next_outputs), range(0, FETCHED_PER_TILE * UNROLL, LINE)):
+            (ahead + tile * FETCHED_PER_TILE).prefetch(line, level=2)
+
+    def left(tile: Int, step: int, row: int) -> Vector:
+        return (inputs + tile * DEPTH).splat(step * DEPTH + row)
+
+    _multiply(rows, tiles, left, lambda tile, step: outputs + tile * DEPTH + step * DEPTH, fetch, sums, Int.of(0))
 
 
 @routine

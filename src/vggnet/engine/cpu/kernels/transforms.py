@@ -1,6 +1,6 @@
 """Winograd's three transforms, one axis at a time, on vectors of channels."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import reduce
 from operator import add
 
@@ -56,44 +56,70 @@ def _variants(kernel: Int, tile: Int) -> Iterable[tuple[int, int]]:
             yield size, side
 
 
-@routine
-def transform_tile(
-    span: Int,
-    source: Pointer,
-    row_stride: Int,
-    pixel_stride: Int,
-    top: Int,
-    bottom: Int,
-    left: Int,
-    right: Int,
-    depth: Int,
-    target: Pointer,
-    plane: Int,
-    ahead: Int,
-) -> None:
-    """Transform `depth` channels of a square of inputs into span² planes. Outside the four edges the map is zero.
+def _tile_transform(name: str, options: Mapping[int, tuple[NDArray[np.float64], int]]) -> Callable[..., None]:
+    """A routine that applies one of these matrices, with its pairs, along both axes of a square of pixels."""
 
-    The next tile starts `ahead` floats on, and is fetched meanwhile.
-    """
-    halfway, zeros = stack(WIDEST * WIDEST * DEPTH), stack(DEPTH)
-    for lane in range(0, DEPTH, LANES):
-        zeros[lane] = Vector.of(0)
+    def transform(
+        option: Int,
+        source: Pointer,
+        row_stride: Int,
+        pixel_stride: Int,
+        top: Int,
+        bottom: Int,
+        left: Int,
+        right: Int,
+        depth: Int,
+        target: Pointer,
+        plane: Int,
+        ahead: Int,
+    ) -> None:
+        """Transform `depth` channels into span² planes. Outside the four edges the map is zero.
+
+        The next tile starts `ahead` floats on, and is fetched meanwhile.
+        """
+        halfway, zeros = stack(WIDEST * WIDEST * DEPTH), stack(DEPTH)
+        for lane in range(0, DEPTH, LANES):
+            zeros[lane] = Vector.of(0)
+        for key in cases(option, options):
+            matrix, pairs = options[key]
+            n, taken = len(matrix), range(matrix.shape[1])
+            with loop(top, bottom) as row:
+                start = source + row * row_stride
+                pixels = [choose((left <= x) & (right > x), start + pixel_stride * x, zeros) for x in taken]
+                with loop(0, depth, LANES) as channel:
+                    for pixel in pixels:
+                        (pixel + channel).prefetch(row_stride)
+                        (pixel + channel).prefetch(ahead, level=2)
+                    for x, value in enumerate(_spread(matrix, pairs, [pixel[channel] for pixel in pixels])):
+                        (halfway + row * (n * DEPTH) + channel)[x * DEPTH] = value
+            with loop(0, n) as column:
+                pixels = [choose((top <= y) & (bottom > y), halfway + (column + y * n) * DEPTH, zeros) for y in taken]
+                with loop(0, depth, LANES) as channel:
+                    for y, value in enumerate(_spread(matrix, pairs, [pixel[channel] for pixel in pixels])):
+                        (target + (column + y * n) * plane)[channel] = value
+
+    transform.__name__ = name
+    return routine(transform)
+
+
+_FOR_3X3 = {span: matrices(span, 3) for span in POINTS}  # the inputs' matrix is the same for any kernel
+transform_tile = _tile_transform("transform_tile", {n: (own.inputs, own.pairs) for n, own in _FOR_3X3.items()})
+transform_gradient_tile = _tile_transform(
+    "transform_gradient_tile", {n: (own.outputs.T, own.pairs) for n, own in _FOR_3X3.items()}
+)
+
+
+@routine
+def restore_weight_row(span: Int, row: Int, sums: Pointer, plane: Int, depth: Int, weights: Pointer) -> None:
+    """Add one row of products, as [product][channel][PANEL], to a panel of a 3x3 kernel's gradient."""
     for n in cases(span, POINTS):
-        matrix, _, _, pairs = matrices(n, 3)
-        with loop(top, bottom) as row:
-            start = source + row * row_stride
-            pixels = [choose((left <= x) & (right > x), start + pixel_stride * x, zeros) for x in range(n)]
-            with loop(0, depth, LANES) as channel:
-                for pixel in pixels:
-                    (pixel + channel).prefetch(row_stride)
-                    (pixel + channel).prefetch(ahead, level=2)
-                for x, value in enumerate(_spread(matrix, pairs, [pixel[channel] for pixel in pixels])):
-                    (halfway + row * (n * DEPTH) + channel)[x * DEPTH] = value
-        with loop(0, n) as column:
-            pixels = [choose((top <= y) & (bottom > y), halfway + (column + y * n) * DEPTH, zeros) for y in range(n)]
-            with loop(0, depth, LANES) as channel:
-                for y, value in enumerate(_spread(matrix, pairs, [pixel[channel] for pixel in pixels])):
-                    (target + (column + y * n) * plane)[channel] = value
+        _, matrix, _, pairs = _FOR_3X3[n]
+        factors = [(table(matrix.flat) + row * 3).splat(y) for y in range(3)]
+        with loop(0, depth) as channel, loop(0, PANEL, LANES) as lane:
+            taps, products = weights + channel * (9 * PANEL) + lane, sums + channel * PANEL + lane
+            for x, value in enumerate(_collect(matrix.T, pairs, [products[plane * x] for x in range(n)])):
+                for y, factor in enumerate(factors):
+                    taps[(y * 3 + x) * PANEL] += value * factor
 
 
 @routine

@@ -22,32 +22,32 @@ FETCHED = DEPTH * LINE // UNROLL
 
 
 @helper
-def _span(job: Winograd) -> int:
+def span_of(job: Winograd) -> int:
     return job.tile + job.kernel - 1
 
 
 @helper
-def _plane(floats: int) -> int:
+def plane_size(floats: int) -> int:
     """Room for one product's rows: an odd number of lines, so that the planes spread over the cache's sets."""
     return (pieces(floats, LINE) | 1) * LINE
 
 
 def inputs_size(job: Winograd, cells: int) -> int:
     """Room for transformed inputs: [channel block][product][tile][channel]."""
-    return pieces(job.source.channels, DEPTH) * _span(job) ** 2 * _plane(cells * job.cell**2 * DEPTH)
+    return pieces(job.source.channels, DEPTH) * span_of(job) ** 2 * plane_size(cells * job.cell**2 * DEPTH)
 
 
 @helper
 def panel_size(job: Winograd) -> int:
     """Room for a panel's transformed weights: [channel block][product][channel][PANEL]."""
-    return pieces(job.source.channels, DEPTH) * _span(job) ** 2 * WEIGHT_PLANE
+    return pieces(job.source.channels, DEPTH) * span_of(job) ** 2 * WEIGHT_PLANE
 
 
 def scratch_size(job: Winograd) -> int:
     """Room for a row of weights, then the sums as [product][tile][PANEL], then any inputs of the task's own."""
     cells = pieces(job.cells, job.blocks)
-    sums = _span(job) ** 2 * _plane(cells * job.cell**2 * PANEL)
-    return _span(job) * WEIGHT_PLANE + sums + (0 if job.shared_inputs else inputs_size(job, cells))
+    sums = span_of(job) ** 2 * plane_size(cells * job.cell**2 * PANEL)
+    return span_of(job) * WEIGHT_PLANE + sums + (0 if job.shared_inputs else inputs_size(job, cells))
 
 
 def share_inputs(address: int, task: int, scratch: int) -> None:
@@ -55,7 +55,7 @@ def share_inputs(address: int, task: int, scratch: int) -> None:
     job = read(Winograd, address)
     tiles = job.cell**2
     target = job.shared_inputs + task * tiles * DEPTH
-    _transform_inputs(job, task * tiles, tiles, target, _plane(job.cells * tiles * DEPTH))
+    transform_inputs(job, task * tiles, tiles, target, plane_size(job.cells * tiles * DEPTH))
 
 
 def share_weights(address: int, task: int, scratch: int) -> None:
@@ -64,9 +64,9 @@ def share_weights(address: int, task: int, scratch: int) -> None:
     target = job.shared_weights + task * panel_size(job)
     for channel in range(0, job.source.channels, DEPTH):
         depth = min(DEPTH, job.source.channels - channel)
-        for row in range(_span(job)):
+        for row in range(span_of(job)):
             transform_weight_row(job.kernel, job.tile, row, _weights(job, task, channel), depth, target)
-            target += _span(job) * WEIGHT_PLANE
+            target += span_of(job) * WEIGHT_PLANE
 
 
 def convolve(address: int, task: int, scratch: int) -> None:
@@ -75,12 +75,12 @@ def convolve(address: int, task: int, scratch: int) -> None:
     first_cell, cells = share(job.cells, job.blocks, task // job.bands)
     first_panel, panels = share(pieces(job.target.channels, PANEL), job.bands, task % job.bands)
     first, tiles = first_cell * job.cell**2, cells * job.cell**2
-    sums = scratch + _span(job) * WEIGHT_PLANE
+    sums = scratch + span_of(job) * WEIGHT_PLANE
     if job.shared_inputs:
-        inputs, plane = job.shared_inputs + first * DEPTH, _plane(job.cells * job.cell**2 * DEPTH)
+        inputs, plane = job.shared_inputs + first * DEPTH, plane_size(job.cells * job.cell**2 * DEPTH)
     else:
-        inputs, plane = sums + _span(job) ** 2 * _plane(tiles * PANEL), _plane(tiles * DEPTH)
-        _transform_inputs(job, first, tiles, inputs, plane)
+        inputs, plane = sums + span_of(job) ** 2 * plane_size(tiles * PANEL), plane_size(tiles * DEPTH)
+        transform_inputs(job, first, tiles, inputs, plane)
     for panel in range(first_panel, first_panel + panels):
         _multiply(job, panel, tiles, inputs, plane, sums, scratch)
         _restore(job, panel, first, tiles, sums, scratch)
@@ -92,7 +92,7 @@ def _weights(job: Winograd, panel: int, channel: int) -> int:
 
 
 @helper
-def _locate(job: Winograd, tile: int) -> tuple[int, int, int]:
+def locate(job: Winograd, tile: int) -> tuple[int, int, int]:
     """The image, row and column of a tile's first output."""
     cell, corner = divmod(tile, job.cell**2)
     row, x = divmod(job.first_cell + cell, job.cells_across)
@@ -101,10 +101,10 @@ def _locate(job: Winograd, tile: int) -> tuple[int, int, int]:
 
 
 @helper
-def _transform_inputs(job: Winograd, first: int, tiles: int, target: int, plane: int) -> None:
-    source, span = job.source, _span(job)
+def transform_inputs(job: Winograd, first: int, tiles: int, target: int, plane: int) -> None:
+    source, span = job.source, span_of(job)
     for tile in range(tiles):
-        image, y, x = _locate(job, first + tile)
+        image, y, x = locate(job, first + tile)
         y, x = y - job.padding, x - job.padding
         for channel in range(0, source.channels, DEPTH):
             transform_tile(
@@ -126,7 +126,7 @@ def _transform_inputs(job: Winograd, first: int, tiles: int, target: int, plane:
 @helper
 def _multiply(job: Winograd, panel: int, tiles: int, inputs: int, plane: int, sums: int, spare: int) -> None:
     """All of one panel's products. Weights that are not shared are transformed into `spare`, a row at a time."""
-    span, sums_plane = _span(job), _plane(tiles * PANEL)
+    span, sums_plane = span_of(job), plane_size(tiles * PANEL)
     groups = pieces(tiles, ROWS)
     rows, taller = divmod(tiles, groups)
     weights = job.shared_weights + panel * panel_size(job)
@@ -153,7 +153,7 @@ def _restore(job: Winograd, panel: int, first: int, tiles: int, sums: int, spare
     """Write one panel's outputs. Before a pool they go to `spare`, a cell at a time."""
     target, channel, side = job.target, panel * PANEL, job.cell * job.tile
     for tile in range(tiles):
-        image, y, x = _locate(job, first + tile)
+        image, y, x = locate(job, first + tile)
         if job.pool:
             out, strides = spare + (y % side * side + x % side) * PANEL, (side * PANEL, PANEL)
             height = width = job.tile
@@ -164,7 +164,7 @@ def _restore(job: Winograd, panel: int, first: int, tiles: int, sums: int, spare
             job.kernel,
             job.tile,
             sums + tile * PANEL,
-            _plane(tiles * PANEL),
+            plane_size(tiles * PANEL),
             job.finish.scale + channel,
             job.finish.shift + channel,
             job.finish.relu,

@@ -1,0 +1,5 @@
+"""Training on the engine."""
+
+from vggnet.accelerated.module import accelerate
+
+__all__ = ["accelerate"]

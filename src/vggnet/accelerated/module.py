@@ -1,0 +1,79 @@
+"""A network that still trains, with the layers that the engine has run there."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as hooks
+
+from vggnet.accelerated import operators
+from vggnet.engine.route import WIDEST_RECORDED_POOL
+from vggnet.errors import VGGError
+from vggnet.frozen.operators import suits_engine
+from vggnet.network import Network
+from vggnet.network.modules import has_hooks, square_window
+
+
+class Accelerated(Network):
+    """Get one from `accelerate`."""
+
+    def _through(self, modules: Sequence[nn.Module], x: Tensor) -> Tensor:
+        waiting = list(modules)
+        while waiting:
+            module = waiting.pop(0)
+            relu = bool(waiting) and type(waiting[0]) is nn.ReLU and not has_hooks(waiting[0])
+            if not _runs_on_engine(module, x):
+                x = module(x)
+            elif isinstance(module, nn.MaxPool2d):
+                x = operators.max_pool(x.float(), **square_window(module) or {})[0]
+            else:
+                x = _convolve(module, x, relu) if isinstance(module, nn.Conv2d) else _normalise(module, x, relu)
+                del waiting[:relu]
+        return x
+
+
+def accelerate(net: Network) -> Network:
+    """The same network, sharing its layers and Parameters, with its trunk's work on the engine when on a CPU."""
+    if not isinstance(net, Network):
+        raise VGGError(f"accelerate takes a network from vggnet.load or vggnet.create, not {type(net).__name__}")
+    accelerated = Accelerated.__new__(Accelerated)
+    accelerated.__dict__ = net.__dict__  # one state, so that a later change to either reaches both
+    return accelerated
+
+
+def _runs_on_engine(module: nn.Module, x: Tensor) -> bool:
+    """A layer with hooks is called as usual, so that they fire."""
+    if has_hooks(module) or hooks._has_any_global_hook() or not suits_engine(x) or not x.numel():  # type: ignore[no-untyped-call]
+        return False
+    if any(not (tensor.is_cpu and tensor.dtype == torch.float32) for tensor in module.parameters()):
+        return False
+    match module:
+        case nn.Conv2d(kernel_size=(3, 3), stride=(1, 1), dilation=(1, 1), groups=1, padding_mode="zeros"):
+            fits = module.in_channels == x.shape[1] and module.weight.shape[1:] == (x.shape[1], 3, 3)
+            return type(module) is nn.Conv2d and module.padding == (1, 1) and fits
+        case nn.BatchNorm2d(affine=True, track_running_stats=True, momentum=float()):
+            return type(module) is nn.BatchNorm2d and x.numel() > x.shape[1] == module.num_features
+        case nn.MaxPool2d(dilation=1, ceil_mode=False, return_indices=False) if window := square_window(module):
+            return type(module) is nn.MaxPool2d and window["kernel"] <= min(WIDEST_RECORDED_POOL, *x.shape[2:])
+    return False
+
+
+def _convolve(conv: nn.Conv2d, x: Tensor, relu: bool) -> Tensor:
+    y: Tensor = operators.convolve(x.float(), conv.weight, conv.bias, relu)
+    return y
+
+
+def _normalise(norm: nn.Module, x: Tensor, relu: bool) -> Tensor:
+    assert isinstance(norm, nn.BatchNorm2d) and norm.momentum is not None
+    assert norm.running_mean is not None and norm.running_var is not None and norm.num_batches_tracked is not None
+    x = x.float()
+    mean, variance = (
+        operators.moments(x.detach()) if norm.training else torch.stack([norm.running_mean, norm.running_var])
+    )
+    if norm.training:
+        count = x.numel() // x.shape[1]
+        norm.running_mean.lerp_(mean, norm.momentum)
+        norm.running_var.lerp_(variance * (count / (count - 1)), norm.momentum)
+        norm.num_batches_tracked += 1
+    y: Tensor = operators.normalise(x, norm.weight, norm.bias, mean, (variance + norm.eps).rsqrt(), relu, norm.training)
+    return y

@@ -1,0 +1,169 @@
+"""Single layers whose weights change between calls, forward and backward: what training needs.
+
+Maps are (N, C, H, W) float32 with any strides. Those that are returned are stored channels last.
+"""
+
+from math import prod
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from vggnet.architecture import MaxPool, Shape
+from vggnet.engine.cpu.calls import planned
+from vggnet.engine.cpu.convolutions import add_input_gradient, add_weight_gradient, add_winograd, constant_finish
+from vggnet.engine.cpu.jobs import NO_FINISH, NO_MAP, Arranging, Channelwise, Finish, Map, Pointwise, Pooling, Winograd
+from vggnet.engine.cpu.kernels import channelwise, layout, pooling
+from vggnet.engine.cpu.kernels.memory import pieces
+from vggnet.engine.cpu.packing import aligned, new_maps, padded_channels
+from vggnet.engine.cpu.program import Program
+from vggnet.engine.cpu.target import DEPTH, LANES, PANEL
+from vggnet.weights import Floats
+
+KERNEL, PADDING = 3, 1
+SUMMED_PIXELS = 1024
+"""Pixels that one float32 sum takes, before the sums are added in float64."""
+
+
+def convolve(x: Floats, weight: Floats, bias: ArrayLike, relu: bool, threads: int) -> Floats:
+    y = new_maps(len(x), Shape(len(weight), *x.shape[2:]))
+    _convolve(threads, x, _dense(weight), y, _per_channel(len(weight), PANEL, 1, bias), relu)
+    return y
+
+
+def input_gradient(given: Floats, weight: Floats, threads: int) -> Floats:
+    gradient = new_maps(len(given), Shape(weight.shape[1], *given.shape[2:]))
+    _input_gradient(threads, gradient, _dense(weight), given)
+    return gradient
+
+
+def weight_gradient(given: Floats, x: Floats, weight: Floats, threads: int) -> Floats:
+    """Laid out like `weight`."""
+    outputs, inputs = weight.shape[:2]
+    blocks = pieces(threads, pieces(outputs, DEPTH) * pieces(inputs, DEPTH))
+    parts, gradient = np.zeros((blocks, _packed_size(outputs, inputs)), np.float32), np.empty_like(_dense(weight))
+    _weight_gradient(threads, x, parts, given, blocks)
+    _unpack(threads, gradient, parts.sum(axis=0) if blocks > 1 else parts)
+    return gradient
+
+
+def rescale(x: Floats, scale: ArrayLike, shift: ArrayLike, relu: bool, threads: int) -> Floats:
+    y = new_maps(len(x), Shape(*x.shape[1:]))
+    _rescale(threads, x, y, _per_channel(x.shape[1], PANEL, scale, shift), relu)
+    return y
+
+
+def blend(
+    given: Floats, kept: Floats, target: Floats | None, relu: bool, threads: int, **factors: ArrayLike
+) -> NDArray[np.float64]:
+    """The job `Channelwise`, giving its two sums for each channel. `scale` and `gain` default to 1, the rest to 0."""
+    images, channels, height, width = given.shape
+    values = ({"scale": 1, "gain": 1} | factors).get
+    table = _per_channel(channels, LANES, *(values(name, 0) for name in channelwise.FACTORS))
+    tasks = min(images * height, max(16, pieces(images * height * width, SUMMED_PIXELS)))
+    sums = aligned(tasks, 2, table.shape[1])
+    _blend(threads, given, kept, NO_MAP if target is None else target, table, relu, sums, tasks)
+    totals: NDArray[np.float64] = sums[..., :channels].sum(axis=0, dtype=np.float64)
+    return totals
+
+
+def winners_shape(images: int, pooled: Shape) -> tuple[int, ...]:
+    """In floats, of which each holds four winners."""
+    return images, pooled.height, pooled.width, pieces(pooled.channels, LANES) * LANES // 4
+
+
+def max_pool(x: Floats, pool: MaxPool, threads: int) -> tuple[Floats, Floats]:
+    """The result, and its winners."""
+    shape = pool.output(Shape(*x.shape[1:]))
+    y, winners = new_maps(len(x), shape), aligned(*winners_shape(len(x), shape))
+    _pool(threads, x, y, winners.transpose(0, 3, 1, 2), pool, False)
+    return y, winners
+
+
+def max_pool_gradient(given: Floats, winners: Floats, x_shape: tuple[int, ...], pool: MaxPool, threads: int) -> Floats:
+    gradient = new_maps(len(given), Shape(*x_shape[1:]))
+    _pool(threads, gradient, given, winners.transpose(0, 3, 1, 2), pool, True)
+    return gradient
+
+
+def _per_channel(channels: int, step: int, *rows: ArrayLike) -> Floats:
+    table = np.zeros((len(rows), pieces(channels, step) * step), np.float32)
+    for row, values in zip(table, rows, strict=True):
+        row[:channels] = values
+    return table
+
+
+def _dense(weight: Floats) -> Floats:
+    return weight if weight.transpose(0, 2, 3, 1).flags.c_contiguous else np.ascontiguousarray(weight)
+
+
+def _packed_size(outputs: int, inputs: int) -> int:
+    return padded_channels(None, outputs) * inputs * KERNEL**2
+
+
+def _arranging(weight: Map, packed: int) -> Arranging:
+    outputs, inputs, taps = weight.images, weight.channels, KERNEL**2
+    if weight.channel_stride == 1:
+        return Arranging(weight.address, packed, outputs, inputs * taps, inputs, PANEL, taps, inputs)
+    return Arranging(weight.address, packed, outputs, inputs * taps, inputs * taps, PANEL)
+
+
+def _packed(program: Program, weight: Map) -> int:
+    packed = program.room("weights", _packed_size(weight.images, weight.channels))
+    program.add(layout.arrange_weights, _arranging(weight, packed), pieces(weight.images, PANEL))
+    return packed
+
+
+def _vectors(program: Program, maps: Map) -> Map:
+    """The same values, where kernels can read whole vectors of channels."""
+    if maps.has_whole_vectors:
+        return maps
+    copy = Map.dense(program.temporary(), maps.images, maps.shape, maps.channels)
+    program.reserve(copy.address, maps.images * prod(maps.shape) + LANES)
+    program.add(layout.pointwise, Pointwise(maps, copy, constant_finish(program, maps.channels)), maps.rows)
+    return copy
+
+
+def _finish(table: int, channels: int, relu: bool) -> Finish:
+    return Finish(table, table + padded_channels(None, channels), relu)
+
+
+@planned
+def _convolve(program: Program, x: Map, weight: Map, y: Map, table: int, relu: bool) -> None:
+    finish = _finish(table, y.channels, relu)
+    add_winograd(program, Winograd(_vectors(program, x), y, finish, _packed(program, weight), KERNEL, PADDING))
+
+
+@planned
+def _input_gradient(program: Program, gradient: Map, weight: Map, given: Map) -> None:
+    forward = Winograd(gradient, _vectors(program, given), NO_FINISH, _packed(program, weight), KERNEL, PADDING)
+    add_input_gradient(program, forward)
+
+
+@planned
+def _weight_gradient(program: Program, x: Map, parts: int, given: Map, blocks: int) -> None:
+    forward = Winograd(_vectors(program, x), _vectors(program, given), NO_FINISH, parts, KERNEL, PADDING, blocks=blocks)
+    add_weight_gradient(program, forward)
+
+
+@planned
+def _unpack(program: Program, weight: Map, packed: int) -> None:
+    program.add(layout.arrange_weights, _arranging(weight, packed)._replace(unpacks=True), pieces(weight.images, PANEL))
+
+
+@planned
+def _rescale(program: Program, x: Map, y: Map, table: int, relu: bool) -> None:
+    program.add(layout.pointwise, Pointwise(x, y, _finish(table, y.channels, relu)), y.rows)
+
+
+@planned
+def _blend(program: Program, given: Map, kept: Map, target: Map, table: int, relu: bool, sums: int, tasks: int) -> None:
+    job = Channelwise(_vectors(program, given), _vectors(program, kept), target, table, relu, sums, tasks)
+    program.add(channelwise.blend, job, tasks)
+
+
+@planned
+def _pool(program: Program, source: Map, target: Map, winners: Map, pool: MaxPool, backward: bool) -> None:
+    source, target = (source, _vectors(program, target)) if backward else (_vectors(program, source), target)
+    job = Pooling(source, target, pool.kernel, pool.stride, pool.padding, 0, False, NO_MAP, winners)
+    kernel, written = (pooling.max_pool_backward, source) if backward else (pooling.max_pool, target)
+    program.add(kernel, job, written.rows, pooling.scratch_size(job))
