@@ -38,9 +38,9 @@ def assert_same_with_gradients(ours, exact, tensors, tolerance):
 def test_a_convolution_of_any_shape(shape, outputs, relu, layout, weight_layout, threads):
     x, weight = torch.randn(shape).to(memory_format=layout), torch.randn(outputs, shape[1], 3, 3)
     with guarded(), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(operators, "get_num_threads", lambda: threads)
+        patch.setattr(torch, "get_num_threads", lambda: threads)
         assert_same_with_gradients(
-            lambda *tensors: operators.convolve(*tensors, relu),
+            lambda *tensors: operators.convolve(*tensors, relu, False),
             lambda x, weight, bias, y: functional.conv2d(x, weight, bias, padding=1) * (y > 0 if relu else 1),
             [x, weight.to(memory_format=weight_layout), torch.randn(outputs)],
             1e-4,

@@ -21,14 +21,18 @@ class Accelerated(Network):
         waiting = list(modules)
         while waiting:
             module = waiting.pop(0)
-            relu = bool(waiting) and type(waiting[0]) is nn.ReLU and not has_hooks(waiting[0])
+            following = waiting[0] if waiting and not has_hooks(waiting[0]) else None
+            relu = type(following) is nn.ReLU
             if not _runs_on_engine(module, x):
-                x = module(x)
+                x, relu = module(x), False
+            elif isinstance(module, nn.Conv2d):
+                is_centred = type(following) is nn.BatchNorm2d and following.training
+                x = operators.convolve(x.float(), module.weight, module.bias, relu, is_centred)
+            elif isinstance(module, nn.BatchNorm2d):
+                x = _normalise(module, x.float(), relu)
             elif isinstance(module, nn.MaxPool2d):
-                x = operators.max_pool(x.float(), **square_window(module) or {})[0]
-            else:
-                x = _convolve(module, x, relu) if isinstance(module, nn.Conv2d) else _normalise(module, x, relu)
-                del waiting[:relu]
+                x, relu = operators.max_pool(x.float(), **square_window(module) or {})[0], False
+            del waiting[:relu]
         return x
 
 
@@ -49,7 +53,7 @@ def _runs_on_engine(module: nn.Module, x: Tensor) -> bool:
         return False
     match module:
         case nn.Conv2d(kernel_size=(3, 3), stride=(1, 1), dilation=(1, 1), groups=1, padding_mode="zeros"):
-            fits = module.in_channels == x.shape[1] and module.weight.shape[1:] == (x.shape[1], 3, 3)
+            fits = module.weight.shape[1:] == (x.shape[1], 3, 3)
             return type(module) is nn.Conv2d and module.padding == (1, 1) and fits
         case nn.BatchNorm2d(affine=True, track_running_stats=True, momentum=float()):
             return type(module) is nn.BatchNorm2d and x.numel() > x.shape[1] == module.num_features
@@ -58,15 +62,9 @@ def _runs_on_engine(module: nn.Module, x: Tensor) -> bool:
     return False
 
 
-def _convolve(conv: nn.Conv2d, x: Tensor, relu: bool) -> Tensor:
-    y: Tensor = operators.convolve(x.float(), conv.weight, conv.bias, relu)
-    return y
-
-
-def _normalise(norm: nn.Module, x: Tensor, relu: bool) -> Tensor:
-    assert isinstance(norm, nn.BatchNorm2d) and norm.momentum is not None
+def _normalise(norm: nn.BatchNorm2d, x: Tensor, relu: bool) -> Tensor:
+    assert norm.momentum is not None
     assert norm.running_mean is not None and norm.running_var is not None and norm.num_batches_tracked is not None
-    x = x.float()
     mean, variance = (
         operators.moments(x.detach()) if norm.training else torch.stack([norm.running_mean, norm.running_var])
     )

@@ -1,75 +1,99 @@
 """Convolution, batch norm and max-pool as PyTorch operators on the engine. The first two can take a ReLU with them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor, get_num_threads
+from torch import Tensor
 
 from vggnet.architecture import MaxPool, Shape
 from vggnet.engine.cpu import live
 from vggnet.engine.cpu.packing import new_maps
 from vggnet.frozen.operators import define, fake_maps
-from vggnet.weights import Floats
+
+Pair = tuple[Tensor, Tensor]
 
 
-def _arrays(*tensors: Tensor) -> list[Floats]:
-    return [tensor.numpy(force=True) for tensor in tensors]
+def _array(value: object) -> object:
+    return value.numpy(force=True) if isinstance(value, Tensor) else value
 
 
-def _like(maps: Tensor, *ignored: object) -> Tensor:
+def _call(layer: Callable[..., Any], *arguments: object, **factors: object) -> Any:
+    """Tensors go in as arrays, and arrays come out as tensors."""
+    result = layer(
+        *map(_array, arguments), torch.get_num_threads(), **{name: _array(factors[name]) for name in factors}
+    )
+    return tuple(map(torch.from_numpy, result)) if isinstance(result, tuple) else torch.from_numpy(result)
+
+
+def _empty_like(maps: Tensor) -> Tensor:
+    return torch.from_numpy(new_maps(len(maps), Shape(*maps.shape[1:])))
+
+
+def _fake_like(maps: Tensor, *ignored: object) -> Tensor:
     return fake_maps(maps, Shape(*maps.shape[1:]))
 
 
-def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
-    """3x3, with a padding of 1."""
-    shift = 0 if bias is None else bias.numpy(force=True)
-    return torch.from_numpy(live.convolve(*_arrays(x, weight), shift, relu, get_num_threads()))
-
-
-def _keep_convolution(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, weight, _, relu = inputs
-    ctx.save_for_backward(x, weight, output if relu else None)
-
-
-def _convolution_backward(ctx: Any, given: Tensor) -> tuple[Tensor | None, ...]:
-    (x, weight, y), (for_x, for_weight, for_bias, _) = ctx.saved_tensors, ctx.needs_input_grad
-    of_bias = None
-    if y is not None:
-        given, of_bias = relu_backward(given, y)
-    elif for_bias:
-        of_bias = channel_sums(given)
-    of_x = input_gradient(given, weight) if for_x else None
-    return of_x, weight_gradient(given, x, weight) if for_weight else None, of_bias if for_bias else None, None
-
-
-def _input_gradient(given: Tensor, weight: Tensor) -> Tensor:
-    return torch.from_numpy(live.input_gradient(*_arrays(given, weight), get_num_threads()))
-
-
-def _weight_gradient(given: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-    return torch.from_numpy(live.weight_gradient(*_arrays(given, x, weight), get_num_threads()))
-
-
-def _relu_backward(given: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+def _relu_backward(given: Tensor, y: Tensor) -> Pair:
     """The gradient, and its sum in each channel."""
-    gradient = new_maps(len(y), Shape(*y.shape[1:]))
-    sums, _ = live.blend(*_arrays(given, y), gradient, True, get_num_threads())
-    return torch.from_numpy(gradient), torch.from_numpy(sums).float()
+    gradient = _empty_like(y)
+    return gradient, _call(live.blend, given, y, gradient, True)[0].float()
 
 
 def _channel_sums(maps: Tensor) -> Tensor:
-    return torch.from_numpy(live.blend(*_arrays(maps, maps), None, False, get_num_threads())[0]).float()
+    sums: Tensor = _call(live.blend, maps, maps, None, False)[0].float()
+    return sums
+
+
+relu_backward = define(_relu_backward, lambda given, y: (_fake_like(y), y.new_empty(y.shape[1])))
+channel_sums = define(_channel_sums, lambda maps: maps.new_empty(maps.shape[1]))
+
+
+def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool, is_centred: bool) -> Tensor:
+    """3x3, with a padding of 1. If the result `is_centred` by a batch norm, the bias has no effect."""
+    y: Tensor = _call(live.convolve, x, weight, 0 if bias is None else bias, relu)
+    return y
+
+
+def _convolve_backward(given: Tensor, x: Tensor, weight: Tensor, for_x: bool, for_weight: bool) -> Pair:
+    gradients: Pair = _call(live.convolution_gradients, given, x, weight, for_x, for_weight)
+    return gradients
+
+
+def _fake_convolve_backward(given: Tensor, x: Tensor, weight: Tensor, for_x: bool, for_weight: bool) -> Pair:
+    return _fake_like(x if for_x else x[:0]), torch.empty_like(weight if for_weight else weight[:0])
+
+
+def _keep_convolution(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, weight, _, relu, ctx.is_centred = inputs
+    ctx.save_for_backward(x, weight, output if relu else None)
+
+
+def _pull_back_convolution(ctx: Any, given: Tensor) -> tuple[Tensor | None, ...]:
+    (x, weight, y), needed = ctx.saved_tensors, ctx.needs_input_grad
+    if y is not None:
+        given, of_bias = relu_backward(given, y)
+    else:
+        of_bias = channel_sums(given) if needed[2] and not ctx.is_centred else weight.new_zeros(weight.shape[0])
+    gradients = *convolve_backward(given, x, weight, *needed[:2]), of_bias, None, None
+    return tuple(gradient if wanted else None for gradient, wanted in zip(gradients, needed, strict=True))
+
+
+convolve_backward = define(_convolve_backward, _fake_convolve_backward)
+convolve = define(
+    _convolve,
+    lambda x, weight, *_: fake_maps(x, Shape(weight.shape[0], *x.shape[2:])),
+    _pull_back_convolution,
+    _keep_convolution,
+)
 
 
 def _moments(x: Tensor) -> Tensor:
     """(2, C): means and variances."""
-    (values,) = _arrays(x)
-    typical = values[0, :, x.shape[2] // 2, x.shape[3] // 2]  # sums about it keep a small variance beside a large mean
-    sums = live.blend(values, values, None, False, get_num_threads(), offset=typical, mean=typical)
+    typical = x[0, :, x.shape[2] // 2, x.shape[3] // 2]  # sums about it keep a small variance by a large mean
+    sums = _call(live.blend, x, x, None, False, offset=typical, mean=typical)
     apart, squares = sums * (x.shape[1] / x.numel())
-    return torch.from_numpy(np.array([typical + apart, np.maximum(squares - apart**2, 0)], np.float32))
+    return torch.stack([typical + apart, (squares - apart**2).clamp(min=0)]).float()
 
 
 def _normalise(
@@ -77,7 +101,21 @@ def _normalise(
 ) -> Tensor:
     """`(x - mean) * sharpness * gain + bias`. If the statistics are `of_batch`, the gradient goes through them too."""
     scale = gain * sharpness
-    return torch.from_numpy(live.rescale(*_arrays(x, scale, bias - mean * scale), relu, get_num_threads()))
+    y: Tensor = _call(live.rescale, x, scale, bias - mean * scale, relu)
+    return y
+
+
+def _normalise_backward(
+    given: Tensor, x: Tensor, gain: Tensor, bias: Tensor, mean: Tensor, sharpness: Tensor, relu: bool, of_batch: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    gradient, scale = _empty_like(x), gain * sharpness
+    factors = {"scale": scale, "shift": bias - mean * scale, "mean": mean, "gain": scale}
+    of_bias, along = _call(live.blend, given, x, None if of_batch else gradient, relu, **factors).float()
+    of_gain = along * sharpness
+    if of_batch:
+        share = scale * (-x.shape[1] / x.numel())
+        _call(live.blend, given, x, gradient, relu, level=share * of_bias, slope=share * of_gain * sharpness, **factors)
+    return gradient, of_gain, of_bias.clone()
 
 
 def _keep_normalisation(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -85,70 +123,45 @@ def _keep_normalisation(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> No
     ctx.options = inputs[5:]
 
 
-def _normalise_backward(
-    given: Tensor, x: Tensor, gain: Tensor, bias: Tensor, mean: Tensor, sharpness: Tensor, relu: bool, of_batch: bool
-) -> tuple[Tensor, Tensor, Tensor]:
-    gradient, scale = new_maps(len(x), Shape(*x.shape[1:])), gain * sharpness
-    factors = dict(
-        zip(("scale", "shift", "mean", "gain"), _arrays(scale, bias - mean * scale, mean, scale), strict=True)
-    )
-    of_bias, along = live.blend(*_arrays(given, x), None if of_batch else gradient, relu, get_num_threads(), **factors)
-    if of_batch:
-        share = -factors["gain"] * (x.shape[1] / x.numel())
-        factors |= {"level": share * of_bias, "slope": share * along * sharpness.numpy(force=True) ** 2}
-        live.blend(*_arrays(given, x), gradient, relu, get_num_threads(), **factors)
-    return torch.from_numpy(gradient), torch.from_numpy(along).float() * sharpness, torch.from_numpy(of_bias).float()
+moments = define(_moments, lambda x: x.new_empty(2, x.shape[1]))
+normalise_backward = define(_normalise_backward, lambda given, x, gain, *_: (_fake_like(x), gain.clone(), gain.clone()))
+normalise = define(
+    _normalise,
+    _fake_like,
+    lambda ctx, given: (*normalise_backward(given, *ctx.saved_tensors, *ctx.options), None, None, None, None),
+    _keep_normalisation,
+)
 
 
-def _max_pool(x: Tensor, kernel: int, stride: int, padding: int) -> tuple[Tensor, Tensor]:
+def _max_pool(x: Tensor, kernel: int, stride: int, padding: int) -> Pair:
     """The result, and its winners."""
-    pool = MaxPool("pool", kernel=kernel, stride=stride, padding=padding)
-    y, winners = live.max_pool(x.numpy(force=True), pool, get_num_threads())
-    return torch.from_numpy(y), torch.from_numpy(winners.view(np.int32))
+    y, winners = _call(live.max_pool, x, MaxPool("pool", kernel=kernel, stride=stride, padding=padding))
+    return y, winners.view(torch.int32)
 
 
-def _fake_max_pool(x: Tensor, kernel: int, stride: int, padding: int) -> tuple[Tensor, Tensor]:
+def _fake_max_pool(x: Tensor, kernel: int, stride: int, padding: int) -> Pair:
     shape = MaxPool("pool", kernel=kernel, stride=stride, padding=padding).output(Shape(*x.shape[1:]))
     return fake_maps(x, shape), x.new_empty(live.winners_shape(x.shape[0], shape), dtype=torch.int32)
-
-
-def _keep_pool(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.set_materialize_grads(False)
-    ctx.save_for_backward(output[1])
-    ctx.options = inputs[0].shape, *inputs[1:]
 
 
 def _max_pool_backward(
     given: Tensor, winners: Tensor, shape: Sequence[int], kernel: int, stride: int, padding: int
 ) -> Tensor:
     pool = MaxPool("pool", kernel=kernel, stride=stride, padding=padding)
-    return torch.from_numpy(live.max_pool_gradient(*_arrays(given, winners), tuple(shape), pool, get_num_threads()))
+    gradient: Tensor = _call(live.max_pool_gradient, given, winners, shape, pool)
+    return gradient
 
 
-convolve = define(
-    _convolve,
-    lambda x, weight, *_: fake_maps(x, Shape(weight.shape[0], *x.shape[2:])),
-    _convolution_backward,
-    _keep_convolution,
-)
-input_gradient = define(
-    _input_gradient, lambda given, weight: fake_maps(given, Shape(weight.shape[1], *given.shape[2:]))
-)
-weight_gradient = define(_weight_gradient, lambda given, x, weight: torch.empty_like(weight))
-relu_backward = define(_relu_backward, lambda given, y: (_like(y), y.new_empty(y.shape[1])))
-channel_sums = define(_channel_sums, lambda maps: maps.new_empty(maps.shape[1]))
-moments = define(_moments, lambda x: x.new_empty(2, x.shape[1]))
-normalise = define(
-    _normalise,
-    _like,
-    lambda ctx, given: (*normalise_backward(given, *ctx.saved_tensors, *ctx.options), None, None, None, None),
-    _keep_normalisation,
-)
-normalise_backward = define(_normalise_backward, lambda given, x, gain, *_: (_like(x), gain.clone(), gain.clone()))
+def _keep_pool(ctx: Any, inputs: tuple[Any, ...], output: Pair) -> None:
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(output[1])
+    ctx.options = inputs[0].shape, *inputs[1:]
+
+
+max_pool_backward = define(_max_pool_backward, lambda given, _, shape, *window: fake_maps(given, Shape(*shape[1:])))
 max_pool = define(
     _max_pool,
     _fake_max_pool,
     lambda ctx, given, _: (max_pool_backward(given, *ctx.saved_tensors, *ctx.options), None, None, None),
     _keep_pool,
 )
-max_pool_backward = define(_max_pool_backward, lambda given, _, shape, *window: fake_maps(given, Shape(*shape[1:])))

@@ -4,11 +4,13 @@ Each sum is added up in a fixed order, so the number of threads never changes a 
 does not either, since the tile then depends on the layer and the map alone.
 """
 
+from math import prod
+
 import numpy as np
 from numpy.typing import ArrayLike
 
-from vggnet.architecture import Conv
-from vggnet.engine.cpu.jobs import Arranging, Finish, Map, Sparse, WeightGradient, Winograd
+from vggnet.architecture import Conv, Shape
+from vggnet.engine.cpu.jobs import Arranging, Finish, Map, Pointwise, Sparse, WeightGradient, Winograd
 from vggnet.engine.cpu.kernels import layout, sparse, weight_gradient, winograd
 from vggnet.engine.cpu.kernels.memory import pieces, share
 from vggnet.engine.cpu.program import Program
@@ -92,10 +94,16 @@ def add_input_gradient(program: Program, forward: Winograd) -> None:
     add_winograd(program, Winograd(target, source, finish, flipped, forward.kernel, padding), is_gradient=True)
 
 
-def add_weight_gradient(program: Program, forward: Winograd) -> None:
-    """From a 3x3 job's source and the gradient in its target, add to the gradient at its weights, once a block."""
-    job = tiled(forward, is_gradient=True)
-    pairs = pieces(job.source.channels, DEPTH) * pieces(job.target.channels, DEPTH)
+def add_weight_gradient(program: Program, forward: Winograd) -> int:
+    """Where the packed weights' gradient will be, from a 3x3 job's source and the gradient in its target.
+
+    If there are more threads than blocks of channels, they also split the tiles, each with sums of its own.
+    """
+    inputs, outputs = forward.source.channels, forward.target.channels
+    pairs, rows = pieces(inputs, DEPTH) * pieces(outputs, DEPTH), Shape(9 * PANEL, pieces(outputs, PANEL), inputs)
+    blocks = pieces(program.threads, pairs)
+    sums = Map.dense(program.room("weight gradients", blocks * prod(rows)), blocks, rows, rows.channels)
+    job = tiled(forward, is_gradient=True)._replace(weights=sums.address, blocks=blocks)
     passes = pieces(job.cells, job.blocks * SUMMED_TILES)
     for index in range(passes):
         first, cells = share(job.cells, passes, index)
@@ -104,6 +112,10 @@ def add_weight_gradient(program: Program, forward: Winograd) -> None:
         part = WeightGradient(job._replace(cells=cells, first_cell=first, shared_inputs=shared), shared + sizes[0])
         program.add(weight_gradient.share_operands, part, cells)
         program.add(weight_gradient.correlate, part, job.blocks * pairs, weight_gradient.scratch_size(job))
+    for block in range(1, blocks):
+        adding = Pointwise(sums.image(block), sums.image(0), constant_finish(program, rows.channels), adds=True)
+        program.add(layout.pointwise, adding, rows.height)
+    return sums.address
 
 
 def constant_finish(

@@ -16,7 +16,7 @@ from vggnet.engine.cpu.kernels import channelwise, layout, pooling
 from vggnet.engine.cpu.kernels.memory import pieces
 from vggnet.engine.cpu.packing import aligned, new_maps, padded_channels
 from vggnet.engine.cpu.program import Program
-from vggnet.engine.cpu.target import DEPTH, LANES, PANEL
+from vggnet.engine.cpu.target import LANES, PANEL
 from vggnet.weights import Floats
 
 KERNEL, PADDING = 3, 1
@@ -30,20 +30,15 @@ def convolve(x: Floats, weight: Floats, bias: ArrayLike, relu: bool, threads: in
     return y
 
 
-def input_gradient(given: Floats, weight: Floats, threads: int) -> Floats:
-    gradient = new_maps(len(given), Shape(weight.shape[1], *given.shape[2:]))
-    _input_gradient(threads, gradient, _dense(weight), given)
-    return gradient
-
-
-def weight_gradient(given: Floats, x: Floats, weight: Floats, threads: int) -> Floats:
-    """Laid out like `weight`."""
-    outputs, inputs = weight.shape[:2]
-    blocks = pieces(threads, pieces(outputs, DEPTH) * pieces(inputs, DEPTH))
-    parts, gradient = np.zeros((blocks, _packed_size(outputs, inputs)), np.float32), np.empty_like(_dense(weight))
-    _weight_gradient(threads, x, parts, given, blocks)
-    _unpack(threads, gradient, parts.sum(axis=0) if blocks > 1 else parts)
-    return gradient
+def convolution_gradients(
+    given: Floats, x: Floats, weight: Floats, for_x: bool, for_weight: bool, threads: int
+) -> tuple[Floats, Floats]:
+    """Those of `x` and of `weight`, which has the weight's layout. One that is not asked for is empty."""
+    weight = _dense(weight)
+    of_x = new_maps(len(x) * for_x, Shape(*x.shape[1:]))
+    of_weight = np.empty_like(weight[: len(weight) * for_weight])
+    _convolution_gradients(threads, given, x, weight, of_x, of_weight)
+    return of_x, of_weight
 
 
 def rescale(x: Floats, scale: ArrayLike, shift: ArrayLike, relu: bool, threads: int) -> Floats:
@@ -96,10 +91,6 @@ def _dense(weight: Floats) -> Floats:
     return weight if weight.transpose(0, 2, 3, 1).flags.c_contiguous else np.ascontiguousarray(weight)
 
 
-def _packed_size(outputs: int, inputs: int) -> int:
-    return padded_channels(None, outputs) * inputs * KERNEL**2
-
-
 def _arranging(weight: Map, packed: int) -> Arranging:
     outputs, inputs, taps = weight.images, weight.channels, KERNEL**2
     if weight.channel_stride == 1:
@@ -108,7 +99,7 @@ def _arranging(weight: Map, packed: int) -> Arranging:
 
 
 def _packed(program: Program, weight: Map) -> int:
-    packed = program.room("weights", _packed_size(weight.images, weight.channels))
+    packed = program.room("weights", padded_channels(None, weight.images) * weight.channels * KERNEL**2)
     program.add(layout.arrange_weights, _arranging(weight, packed), pieces(weight.images, PANEL))
     return packed
 
@@ -134,20 +125,14 @@ def _convolve(program: Program, x: Map, weight: Map, y: Map, table: int, relu: b
 
 
 @planned
-def _input_gradient(program: Program, gradient: Map, weight: Map, given: Map) -> None:
-    forward = Winograd(gradient, _vectors(program, given), NO_FINISH, _packed(program, weight), KERNEL, PADDING)
-    add_input_gradient(program, forward)
-
-
-@planned
-def _weight_gradient(program: Program, x: Map, parts: int, given: Map, blocks: int) -> None:
-    forward = Winograd(_vectors(program, x), _vectors(program, given), NO_FINISH, parts, KERNEL, PADDING, blocks=blocks)
-    add_weight_gradient(program, forward)
-
-
-@planned
-def _unpack(program: Program, weight: Map, packed: int) -> None:
-    program.add(layout.arrange_weights, _arranging(weight, packed)._replace(unpacks=True), pieces(weight.images, PANEL))
+def _convolution_gradients(program: Program, given: Map, x: Map, weight: Map, of_x: Map, of_weight: Map) -> None:
+    given = _vectors(program, given)
+    if of_x.images:
+        add_input_gradient(program, Winograd(of_x, given, NO_FINISH, _packed(program, weight), KERNEL, PADDING))
+    if of_weight.images:
+        packed = add_weight_gradient(program, Winograd(_vectors(program, x), given, NO_FINISH, 0, KERNEL, PADDING))
+        job = _arranging(of_weight, packed)._replace(unpacks=True)
+        program.add(layout.arrange_weights, job, pieces(weight.images, PANEL))
 
 
 @planned

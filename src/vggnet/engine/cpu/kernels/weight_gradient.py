@@ -5,7 +5,7 @@ weight transform brings the sums back to 3x3.
 """
 
 from vggnet.engine.cpu.jobs import WeightGradient, Winograd
-from vggnet.engine.cpu.kernels.memory import helper, pieces, pixel, read, share
+from vggnet.engine.cpu.kernels.memory import fill, helper, pieces, pixel, read, share
 from vggnet.engine.cpu.kernels.products import FETCHED_PER_TILE, multiply_across_tiles
 from vggnet.engine.cpu.kernels.transforms import restore_weight_row, transform_gradient_tile
 from vggnet.engine.cpu.kernels.winograd import locate, plane_size, span_of, transform_inputs
@@ -60,6 +60,8 @@ def correlate(address: int, task: int, scratch: int) -> None:
             inputs, outputs = inputs + plane, outputs + plane
         for panel in range(panels):
             weights = job.weights + ((first_panel + panel) * job.source.channels + input_block * DEPTH) * 9 * PANEL
+            if job.first_cell == row == 0:
+                fill(weights, depth * 9 * PANEL, 0.0)
             restore_weight_row(span, row, scratch + panel * DEPTH * PANEL, SUMS_PLANE, depth, weights)
 
 
