@@ -1,0 +1,38 @@
+"""The sizes that a picture is painted at, and the steps at each. A size is a width and a height."""
+
+from math import ceil, log2, sqrt
+
+from vggnet.errors import VGGError
+from vggnet.images.limits import check_size
+
+Size = tuple[int, int]
+
+FIRST_SIDE, SHORTEST_SIDE = 128, 32
+USUAL_SIDE, USUAL_STEPS = 512, 70
+FEWEST_STEPS = 12
+
+
+def schedule(photo: Size, side: int, steps: int | None) -> list[tuple[Size, int]]:
+    """Sizes grow by the root of two up to a longer `side`. Steps shrink by the same factor, down to `steps`."""
+    final = _scaled(photo, side / max(photo))
+    check_size(final, " once stylised")
+    if min(final) < SHORTEST_SIDE:
+        raise VGGError(
+            f"the picture would be {final[0]}x{final[1]}, but each side needs {SHORTEST_SIDE}: raise the size"
+        )
+    doublings = max(0, log2(min(side / FIRST_SIDE, min(final) / SHORTEST_SIDE)))
+    factors = [2 ** (-level / 2) for level in range(int(2 * doublings), -1, -1)]
+    last, fewest = (steps, 1) if steps else (USUAL_STEPS * USUAL_SIDE / max(side, FIRST_SIDE), FEWEST_STEPS)
+    return [(_scaled(final, factor), max(fewest, ceil(last / factor))) for factor in factors]
+
+
+def painting_size(own: Size, canvas: Size, scale: float) -> Size:
+    """At a scale of 1 it has the canvas's area, unless that would enlarge it and blur its strokes."""
+    factor = min(1, sqrt(canvas[0] * canvas[1] / (own[0] * own[1]))) * scale
+    size = _scaled(own, max(factor, SHORTEST_SIDE / min(own)))
+    check_size(size, " at this style scale")
+    return size
+
+
+def _scaled(size: Size, factor: float) -> Size:
+    return round(size[0] * factor), round(size[1] * factor)

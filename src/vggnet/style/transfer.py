@@ -1,0 +1,102 @@
+"""The loop over sizes and steps."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from math import prod
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from vggnet import images
+from vggnet.errors import VGGError
+from vggnet.images import Picture
+from vggnet.network import Runner
+from vggnet.style.canvas import Canvas
+from vggnet.style.objective import balanced_loss
+from vggnet.style.pixels import grey_like, to_picture, to_tensor
+from vggnet.style.sizes import USUAL_SIDE, Size, painting_size, schedule
+from vggnet.weights import Source
+
+LARGEST_OPTION = 100_000
+LARGEST_UNTILED_PIXELS, PRINT_MEMORY = 2048 * 2048, 1.2e9
+"""Above this size the optimiser's own state is large, and larger tiles would save little time."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """What `stylize` reports after each step."""
+
+    size: Size
+    """The width and height that it is working at."""
+    done: float
+    """The share of the whole work, from 0 to 1."""
+    loss: float
+    picture: Callable[[], Image.Image]
+    """The picture as it is when this is called."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C, with the `picture` so far at the wanted size."""
+
+    def __init__(self, picture: Image.Image) -> None:
+        self.picture = picture
+
+
+@torch.inference_mode(False)
+def stylize(
+    content: Picture,
+    style: Picture | Sequence[Picture],
+    *,
+    size: int = USUAL_SIDE,
+    strength: float = 1.0,
+    style_scale: float = 1.0,
+    blend: Sequence[float] | None = None,
+    keep_colours: bool = False,
+    steps: int | None = None,
+    model: Source | Runner = "vgg16",
+    memory: float | None = None,
+    on_step: Callable[[Step], object] = lambda step: None,
+) -> Image.Image:
+    """`content` painted in the manner of `style`, with a longer side of `size`.
+
+    `strength` weighs the style against the content, and `style_scale` sizes its strokes. Several styles are mixed in
+    the proportions of `blend`. `steps` are those at the last size; smaller sizes take more.
+    """
+    for name, number in {"size": size, "strength": strength, "style scale": style_scale, "steps": steps}.items():
+        if number is not None and not 0 < number <= LARGEST_OPTION:
+            raise VGGError(f"the {name} must be above 0 and at most {LARGEST_OPTION:,}, not {number}")
+    photo, paintings = images.read_named(content), list(map(images.read_named, images.several(style)))
+    subject = photo.convert("L") if keep_colours else photo
+    paintings = [grey_like(painting, photo) if keep_colours else painting for painting in paintings]
+    levels = schedule(photo.size, size, steps)
+    (first, _), (final, _) = levels[0], levels[-1]
+    for painting in paintings:
+        painting_size(painting.size, final, style_scale)  # refuses now what would be too large at the end
+
+    def styles(level: Size) -> list[Tensor]:
+        return [to_tensor(painting, painting_size(painting.size, level, style_scale)) for painting in paintings]
+
+    def picture() -> Image.Image:
+        return to_picture(pixels, photo)
+
+    pixels = to_tensor(subject, first)
+    memory = PRINT_MEMORY if memory is None and prod(final) > LARGEST_UNTILED_PIXELS else memory
+    loss = balanced_loss(pixels, styles(first), blend, strength, model, memory)
+    work, done = sum(prod(level) * count for level, count in levels), 0
+    try:
+        for level, count in levels:
+            target = loss.encode_content(to_tensor(subject, level))
+            objective = partial(loss, target=target, style=loss.encode_style(*styles(level), weights=blend))
+            canvas = Canvas(pixels, level)
+            pixels = canvas.pixels
+            for _ in range(count):
+                value, done = canvas.descend(objective, count), done + prod(level)
+                on_step(Step(level, done / work, value, picture))
+            del target, objective, canvas  # before the next, larger ones are made
+    except KeyboardInterrupt:
+        if not done:
+            raise
+        raise Interrupted(picture().resize(final, Image.Resampling.BICUBIC)) from None
+    return picture()
