@@ -28,7 +28,7 @@ def balanced_loss(
     plain = weighted(CONTENT_LAYERS, STYLE_LAYERS)
     maps = plain.encode_content(content).tensors.values()
     grams = [products / products.shape[1] for products in plain.encode_style(*styles, weights=blend).tensors.values()]
-    return weighted(_relative(CONTENT_LAYERS, list(maps), 1), _relative(STYLE_LAYERS, grams, strength))
+    return weighted(_relative(CONTENT_LAYERS, list(maps), 1 / strength), _relative(STYLE_LAYERS, grams, 1))
 
 
 def _relative(layers: dict[str, float], targets: Sequence[Tensor], factor: float) -> dict[str, float]:

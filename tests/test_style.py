@@ -1,0 +1,127 @@
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from support import CAT, relative_error, vgg
+
+import vggnet
+from vggnet.style import Interrupted, canvas, sizes
+
+QUICK = {"size": 64, "steps": 12}
+
+
+def stripes(colour, size=(70, 50)):
+    return (np.indices(size[::-1]).sum(0)[..., None] // 3 % 2 * np.array(colour)).astype(np.uint8)
+
+
+RED, BLUE = stripes((255, 40, 40)), stripes((40, 40, 255), (40, 90))
+
+
+def redness(picture):
+    red, _, blue = np.asarray(picture).mean((0, 1))
+    return red - blue
+
+
+def test_the_loss_falls_and_progress_reaches_the_end():
+    steps = []
+    picture = vggnet.stylize(CAT, np.asarray(Image.open(CAT))[:99, :99], on_step=steps.append, **QUICK)
+    assert picture.size == steps[-1].size == (64, 43)
+    assert steps[-1].loss < steps[0].loss / 2
+    assert [step.done for step in steps] == pytest.approx(np.arange(1, 13) / 12)
+    assert steps[-1].picture() == picture
+
+
+def test_blending_lies_between_the_styles():
+    red, both, blue = (vggnet.stylize(CAT, [RED, BLUE], blend=blend, **QUICK) for blend in ([1, 0], None, [0, 1]))
+    assert redness(red) > redness(both) > redness(blue)
+    assert red == vggnet.stylize(CAT, RED, **QUICK)
+
+
+def test_strength_and_keeping_colours():
+    photo = np.asarray(Image.open(CAT).resize((64, 43), Image.Resampling.LANCZOS).convert("YCbCr"), float)
+    weak, strong, kept = (
+        np.abs(np.asarray(vggnet.stylize(CAT, BLUE, **QUICK | options).convert("YCbCr")) - photo).mean((0, 1))
+        for options in ({"strength": 0.001}, {}, {"keep_colours": True})
+    )
+    assert weak[0] < strong[0] / 2
+    assert kept[1:].max() < 2 < 5 < kept[0]
+    assert strong[1:].max() > 10
+
+
+def test_weights_of_another_scale_give_the_same_picture():
+    net = vggnet.load(head=False).requires_grad_(False)
+    expected = np.asarray(vggnet.stylize(CAT, BLUE, model=net, size=64, steps=3))
+    for name, parameter in net.named_parameters():
+        parameter *= 64 if name.endswith("bias") or name.startswith("conv1_1") else 1
+    with torch.inference_mode():
+        assert relative_error(np.array(vggnet.stylize(CAT, BLUE, model=net, size=64, steps=3)), expected.copy()) < 1e-3
+
+
+def test_the_canvas_is_adam_with_a_smoothness_term():
+    start, aim = torch.rand(2, 1, 3, 9, 7)
+    painted, x = canvas.Canvas(start, (7, 9)), start.clone().requires_grad_()
+    optimiser = torch.optim.Adam([x], betas=canvas.DECAYS)
+    for step in range(1, 6):
+        painted.descend(lambda x: (x - aim).square().mean(), 5)
+        roughness = sum(x.diff(dim=axis).square().sum() for axis in (2, 3)) / (2 * x.numel())
+        optimiser.zero_grad()
+        ((x - aim).square().mean() + canvas.SMOOTHNESS * roughness).backward()
+        optimiser.param_groups[0]["lr"] = canvas.RATE * (1 + np.cos(np.pi * step / 6)) / 2
+        optimiser.step()
+        x.data.clamp_(0, 1)
+    assert relative_error(painted.pixels, x) < 1e-5
+
+
+def test_sizes():
+    levels = sizes.schedule((4000, 3000), 512, None)
+    assert [size for size, _ in levels] == [(128, 96), (181, 136), (256, 192), (362, 272), (512, 384)]
+    assert min(sizes.schedule((3000, 200), 1000, 1)[0][0]) >= sizes.SHORTEST_SIDE
+    assert sizes.painting_size((800, 200), (100, 100), 1) == (200, 50)
+    assert sizes.painting_size((800, 200), (2000, 2000), 2) == (1600, 400)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"size": 40}, "each side needs 32"),
+        ({"size": 90_000}, "once stylised"),
+        ({"style_scale": 9000}, "style scale"),
+        ({"strength": float("nan")}, "strength"),
+        ({"blend": [1, 2]}, "1 styles"),
+    ],
+)
+def test_wrong_options(options, message):
+    with pytest.raises(vggnet.VGGError, match=message):
+        vggnet.stylize(CAT, RED, **options)
+
+
+def test_ctrl_c_in_python_carries_the_picture():
+    with pytest.raises(Interrupted) as stop:
+        vggnet.stylize(CAT, RED, size=300, on_step=lambda step: signal.raise_signal(signal.SIGINT))
+    assert stop.value.picture.size == (300, 200)
+
+
+def test_the_command(tmp_path):
+    out, preview = tmp_path / "out.PNG", tmp_path / "preview.jpg"
+    run = vgg("stylize", CAT, CAT, "--out", out, "--size", 64, "--steps", 2, "--preview", preview)
+    assert run.stdout == f"{out}: 64x43\n"
+    assert Image.open(out).size == Image.open(preview).size == (64, 43)
+    assert "exists" in vgg("stylize", CAT, CAT, "--out", out).stderr
+    assert "must end in" in vgg("stylize", CAT, CAT, "--out", tmp_path / "out.gif").stderr
+
+
+def test_ctrl_c_in_the_command_keeps_the_picture(tmp_path):
+    out, preview = tmp_path / "out.png", tmp_path / "preview.png"
+    command = [sys.executable, "-m", "vggnet", "stylize", CAT, CAT, "--out", out, "--preview", preview]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        while not preview.exists() and process.poll() is None:
+            time.sleep(0.1)
+        process.send_signal(signal.SIGINT)
+        assert process.stderr.read().endswith("has the picture so far\n")
+    assert process.returncode == 130
+    assert Image.open(out).size == (512, 341)
