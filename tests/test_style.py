@@ -8,6 +8,7 @@ import pytest
 import torch
 from PIL import Image
 from support import CAT, relative_error, vgg
+from torchvision.transforms.functional import to_tensor
 
 import vggnet
 from vggnet.style import Interrupted, canvas, sizes
@@ -42,15 +43,23 @@ def test_blending_lies_between_the_styles():
     assert red == vggnet.stylize(CAT, RED, **QUICK)
 
 
-def test_strength_and_keeping_colours():
-    photo = np.asarray(Image.open(CAT).resize((64, 43), Image.Resampling.LANCZOS).convert("YCbCr"), float)
-    weak, strong, kept = (
-        np.abs(np.asarray(vggnet.stylize(CAT, BLUE, **QUICK | options).convert("YCbCr")) - photo).mean((0, 1))
-        for options in ({"strength": 0.001}, {}, {"keep_colours": True})
-    )
-    assert weak[0] < strong[0] / 2
+def small_cat():
+    return Image.open(CAT).resize((64, 43), Image.Resampling.LANCZOS)
+
+
+def test_less_strength_keeps_more_of_the_content():
+    loss = vggnet.PerceptualLoss("relu4_2", distance="l2", value_range=(0, 1))
+    pictures = small_cat(), *(vggnet.stylize(CAT, BLUE, strength=strength, **QUICK) for strength in (0.01, 1))
+    photo, weak, strong = (to_tensor(picture)[None] for picture in pictures)
+    assert loss(weak, photo) < loss(strong, photo) / 2
+
+
+def test_keeping_colours():
+    pictures = small_cat(), *(vggnet.stylize(CAT, BLUE, keep_colours=keep, **QUICK) for keep in (False, True))
+    photo, *results = (np.asarray(picture.convert("YCbCr"), float) for picture in pictures)
+    taken, kept = (np.abs(result - photo).mean((0, 1)) for result in results)
     assert kept[1:].max() < 2 < 5 < kept[0]
-    assert strong[1:].max() > 10
+    assert taken[1:].max() > 10
 
 
 def test_weights_of_another_scale_give_the_same_picture():
