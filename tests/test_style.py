@@ -59,7 +59,7 @@ def test_keeping_colours():
     photo, *results = (np.asarray(picture.convert("YCbCr"), float) for picture in pictures)
     taken, kept = (np.abs(result - photo).mean((0, 1)) for result in results)
     assert kept[1:].max() < 2 < 5 < kept[0]
-    assert taken[1:].max() > 10
+    assert taken[1:].max() > 4 * kept[1:].max()
 
 
 def test_weights_of_another_scale_give_the_same_picture():

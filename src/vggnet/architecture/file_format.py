@@ -107,7 +107,7 @@ def _layer(entry: dict[str, Any], before: list[Layer], size: int) -> Layer:
         raise VGGError(f'{entry["name"]} needs "channels", the number of its filters')
     if kind == "conv" and isinstance(entry.get("kernel"), int):
         entry.setdefault("padding", entry["kernel"] // 2)
-    if kind.endswith("pool"):
+    if kind.endswith("pool") and kind != "l2_pool":
         entry.setdefault("stride", 1 if kind == GLOBAL_POOL else entry.get("kernel", 2))
     layer = FILE_KINDS[kind](**entry)
     if isinstance(layer, Window) and kind in ("fc", GLOBAL_POOL) and "kernel" not in entry:

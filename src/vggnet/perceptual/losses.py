@@ -1,7 +1,6 @@
 """The losses that users call."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from functools import reduce
 from importlib.resources import files
 from math import isfinite
@@ -154,10 +153,7 @@ def frozen_to(source: Source | Runner, names: Iterable[str], pooling: str) -> Fr
     architecture, pooling = model.architecture, _chosen("pooling", pooling, POOLINGS)
     if not (depths := [architecture.index(name) for name in names]):
         raise VGGError(f"name at least one layer: choose from {', '.join(architecture.names)}")
-    layers = tuple(_pooled(layer, pooling) for layer in architecture.layers[: max(depths) + 1])
-    architecture = replace(architecture, layers=layers)
-    tensors = {key: model.tensors[key] for key in architecture.tensor_shapes}
-    return Frozen(replace(model, architecture=architecture, tensors=tensors, labels=()))
+    return Frozen(model.with_layers(_pooled(layer, pooling) for layer in architecture.layers[: max(depths) + 1]))
 
 
 def _pooled(layer: Layer, pooling: str) -> Layer:

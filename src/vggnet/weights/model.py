@@ -1,13 +1,13 @@
 """A model as plain data, from which both the PyTorch module and the engine are made."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from vggnet.architecture import Architecture
+from vggnet.architecture import Architecture, Layer
 from vggnet.errors import VGGError
 from vggnet.protocols import Protocol
 
@@ -59,6 +59,10 @@ class Model:
 
     @property
     def trunk(self) -> Self:
-        trunk = self.architecture.trunk
-        tensors = {key: self.tensors[key] for key in trunk.tensor_shapes}
-        return replace(self, architecture=trunk, tensors=tensors, labels=())
+        return self.with_layers(self.architecture.trunk_layers)
+
+    def with_layers(self, layers: Iterable[Layer]) -> Self:
+        """A part of the model, in which layers without tensors may be replaced. It has no classes."""
+        architecture = replace(self.architecture, layers=tuple(layers))
+        tensors = {key: self.tensors[key] for key in architecture.tensor_shapes}
+        return replace(self, architecture=architecture, tensors=tensors, labels=())
