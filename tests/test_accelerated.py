@@ -114,7 +114,7 @@ def test_it_shares_parameters_and_sees_every_change(net, x):
     step(fast, x)
     optimiser.step()
     net.conv2_1.weight.data.mul_(2)
-    net.relu3_1 = nn.GELU()
+    net.relu3_1, net.relu1_1.forward = nn.GELU(), torch.tanh
     assert relative_error(fast(x), net(x)) < 2e-5 < relative_error(fast(x), before)
     fast.train()
     assert net.training

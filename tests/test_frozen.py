@@ -120,6 +120,9 @@ def test_hooks_are_refused(net):
     net.relu2_1.register_forward_hook(print)
     with pytest.raises(vggnet.VGGError, match="relu2_1 has a hook"):
         vggnet.freeze(net)
+    net.relu1_1.forward = torch.tanh
+    with pytest.raises(vggnet.VGGError, match="relu1_1 has a hook or code"):
+        vggnet.freeze(net)
 
 
 def test_a_replaced_layer_is_followed_or_refused(net, x):

@@ -127,6 +127,29 @@ def test_a_style_of_another_size_beside_a_content_target(net, photos):
         assert_close(with_gradients(lambda x, target=target: loss(x, target, style), x), with_gradients(expected, x))
 
 
+def test_a_style_never_replaces_the_content_target(net, photos):
+    (x, y), loss = photos, vggnet.PerceptualLoss("relu2_2", style="relu1_1", model=net, **UNIT)
+    assert loss(x, x, loss.encode(y)) == loss(x, x, loss.encode_style(y))
+    with pytest.raises(vggnet.VGGError, match="has Gram terms"):
+        vggnet.PerceptualLoss("relu2_2", model=net, **UNIT)(x, x, loss.encode(y))
+
+
+def test_features_can_be_stored_and_serve_only_their_own_model_and_size(pretrained, photos, tmp_path):
+    (x, y), lpips = photos, pretrained["lpips"]
+    torch.save(vggnet.LPIPS(**UNIT).encode(y), tmp_path / "features.pt")
+    assert relative_error(lpips(x, torch.load(tmp_path / "features.pt")), lpips(x, y)) < 1e-5
+    with pytest.raises(vggnet.VGGError, match="encode the target with it"):
+        lpips(x, pretrained["dists"].encode(y))
+    with pytest.raises(vggnet.VGGError, match="do not fit an input of 67x80"):
+        lpips(x[..., :80], lpips.encode(y))
+
+
+def test_made_in_inference_mode_it_still_gives_gradients(net, photos):
+    with torch.inference_mode():
+        loss = vggnet.PerceptualLoss("relu1_2", model=net, **UNIT)
+    assert_close(with_gradients(loss, *(x.double() for x in photos)), with_gradients(loss, *photos))
+
+
 def test_gram_terms_alone_take_a_target_of_any_size(net, photos):
     loss, pictures = (
         vggnet.PerceptualLoss(LAYERS, distance="gram", model=net, **UNIT),
@@ -187,7 +210,7 @@ def test_no_tile_shows_on_a_flat_background(pretrained):
 
 @settings(max_examples=25)
 @given(
-    size=st.tuples(st.integers(70, 150), st.integers(70, 150)),
+    size=st.tuples(st.integers(80, 150), st.integers(80, 150)),
     layers=st.lists(st.sampled_from(["conv1_1", "pool1", "relu2_2", "relu3_1"]), min_size=1, unique=True),
     distance=st.sampled_from(losses.DISTANCES),
     pooling=st.sampled_from(losses.POOLINGS),
@@ -199,7 +222,7 @@ def test_tiles_change_nothing(net, size, layers, distance, pooling, dtype, fixed
     loss = vggnet.PerceptualLoss(layers, distance=distance, style=layers[:1], pooling=pooling, model=net, **UNIT)
     expected, split = with_gradients(lambda x: loss(x, y), x), tiles.Tiler.split
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tiles.Tiler, "split", lambda *arguments: split(*arguments[:-1], 64 * 64))
+        patch.setattr(tiles.Tiler, "split", lambda *arguments: split(*arguments[:-1], 72 * 72))
         target = loss.encode(y) if fixed else y
         assert_close(with_gradients(lambda x: loss(x, target), x), expected)
 
@@ -263,6 +286,9 @@ def test_a_second_derivative_is_refused_on_the_engine_and_right_in_float64(net, 
     loss = vggnet.PerceptualLoss(LAYERS, distance="l2", model=net, **UNIT)
     with pytest.raises(vggnet.VGGError, match="second derivative"):
         curvature(loss, photos[0])
+    x, y = (z.clone().requires_grad_() for z in photos)
+    with pytest.raises(vggnet.VGGError, match="second derivative"):
+        torch.autograd.grad(torch.autograd.grad(loss(x, y), x, create_graph=True)[0].square().sum(), y)
     x = photos[0].double()
     assert relative_error(curvature(loss, x), curvature(by_hand(net, LAYERS, "l2"), x)) < 1e-9
 

@@ -11,7 +11,7 @@ from vggnet.engine.route import WIDEST_RECORDED_POOL
 from vggnet.errors import VGGError
 from vggnet.frozen.operators import suits_engine
 from vggnet.network import Network
-from vggnet.network.modules import has_hooks, square_window
+from vggnet.network.modules import is_customised, square_window
 
 
 class Accelerated(Network):
@@ -21,7 +21,7 @@ class Accelerated(Network):
         waiting = list(modules)
         while waiting:
             module = waiting.pop(0)
-            following = waiting[0] if waiting and not has_hooks(waiting[0]) else None
+            following = waiting[0] if waiting and not is_customised(waiting[0]) else None
             relu = type(following) is nn.ReLU
             if not _runs_on_engine(module, x):
                 x, relu = module(x), False
@@ -32,13 +32,14 @@ class Accelerated(Network):
                 x = _normalise(module, x.float(), relu)
             elif isinstance(module, nn.MaxPool2d):
                 x, relu = operators.max_pool(x.float(), **square_window(module) or {})[0], False
-            del waiting[:relu]
+            if relu:
+                waiting.pop(0)
         return x
 
 
 def accelerate(net: Network) -> Network:
     """The same network, sharing its layers and Parameters, with its trunk's work on the engine when on a CPU."""
-    if not isinstance(net, Network):
+    if type(net) not in (Network, Accelerated):
         raise VGGError(f"accelerate takes a network from vggnet.load or vggnet.create, not {type(net).__name__}")
     accelerated = Accelerated.__new__(Accelerated)
     accelerated.__dict__ = net.__dict__  # one state, so that a later change to either reaches both
@@ -47,7 +48,7 @@ def accelerate(net: Network) -> Network:
 
 def _runs_on_engine(module: nn.Module, x: Tensor) -> bool:
     """A layer with hooks is called as usual, so that they fire."""
-    if has_hooks(module) or hooks._has_any_global_hook() or not suits_engine(x) or not x.numel():  # type: ignore[no-untyped-call]
+    if is_customised(module) or hooks._has_any_global_hook() or not suits_engine(x) or not x.numel():  # type: ignore[no-untyped-call]
         return False
     if any(not (tensor.is_cpu and tensor.dtype == torch.float32) for tensor in module.parameters()):
         return False
@@ -55,7 +56,7 @@ def _runs_on_engine(module: nn.Module, x: Tensor) -> bool:
         case nn.Conv2d(kernel_size=(3, 3), stride=(1, 1), dilation=(1, 1), groups=1, padding_mode="zeros"):
             fits = module.weight.shape[1:] == (x.shape[1], 3, 3)
             return type(module) is nn.Conv2d and module.padding == (1, 1) and fits
-        case nn.BatchNorm2d(affine=True, track_running_stats=True, momentum=float()):
+        case nn.BatchNorm2d(affine=True, track_running_stats=True, momentum=float(), running_mean=Tensor()):
             return type(module) is nn.BatchNorm2d and x.numel() > x.shape[1] == module.num_features
         case nn.MaxPool2d(dilation=1, ceil_mode=False, return_indices=False) if window := square_window(module):
             return type(module) is nn.MaxPool2d and window["kernel"] <= min(WIDEST_RECORDED_POOL, *x.shape[2:])

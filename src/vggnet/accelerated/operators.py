@@ -97,24 +97,26 @@ def _moments(x: Tensor) -> Tensor:
 
 
 def _normalise(
-    x: Tensor, gain: Tensor, bias: Tensor, mean: Tensor, sharpness: Tensor, relu: bool, of_batch: bool
+    x: Tensor, gain: Tensor, bias: Tensor, mean: Tensor, inverse_std: Tensor, relu: bool, of_batch: bool
 ) -> Tensor:
-    """`(x - mean) * sharpness * gain + bias`. If the statistics are `of_batch`, the gradient goes through them too."""
-    scale = gain * sharpness
+    """`(x - mean) * inverse_std * gain + bias`. The gradient also goes through statistics `of_batch`."""
+    scale = gain * inverse_std
     y: Tensor = _call(live.rescale, x, scale, bias - mean * scale, relu)
     return y
 
 
 def _normalise_backward(
-    given: Tensor, x: Tensor, gain: Tensor, bias: Tensor, mean: Tensor, sharpness: Tensor, relu: bool, of_batch: bool
+    given: Tensor, x: Tensor, gain: Tensor, bias: Tensor, mean: Tensor, inverse_std: Tensor, relu: bool, of_batch: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    gradient, scale = _empty_like(x), gain * sharpness
+    gradient, scale = _empty_like(x), gain * inverse_std
     factors = {"scale": scale, "shift": bias - mean * scale, "mean": mean, "gain": scale}
     of_bias, along = _call(live.blend, given, x, None if of_batch else gradient, relu, **factors).float()
-    of_gain = along * sharpness
+    of_gain = along * inverse_std
     if of_batch:
         share = scale * (-x.shape[1] / x.numel())
-        _call(live.blend, given, x, gradient, relu, level=share * of_bias, slope=share * of_gain * sharpness, **factors)
+        _call(
+            live.blend, given, x, gradient, relu, level=share * of_bias, slope=share * of_gain * inverse_std, **factors
+        )
     return gradient, of_gain, of_bias.clone()
 
 
@@ -153,7 +155,6 @@ def _max_pool_backward(
 
 
 def _keep_pool(ctx: Any, inputs: tuple[Any, ...], output: Pair) -> None:
-    ctx.set_materialize_grads(False)
     ctx.save_for_backward(output[1])
     ctx.options = inputs[0].shape, *inputs[1:]
 

@@ -32,10 +32,9 @@ def distance(
     """Measure how different pictures look."""
     if first.is_dir() != second.is_dir():
         raise VGGError("give two pictures or two folders, not one of each")
-    if plot and first.is_dir():
-        raise VGGError("--map takes two pictures, not folders")
+    if plot and (first.is_dir() or metric.lower() != "lpips"):
+        raise VGGError("--map takes two pictures and the metric lpips")
     check_output(plot, overwrite, *PLOT_FORMATS)
-    from vggnet import images
     from vggnet.distances import Comparer, Pairing, pair_up
 
     options.prepare_torch(threads)
@@ -44,18 +43,17 @@ def distance(
         raise VGGError(f"no picture in {first} has one of the same name in {second}")
     mention("pictures left out for having no single partner", alone)
     comparer = Comparer(metric, model=model)
-    if plot:
-        from vggnet import plots
-
-        pictures = [images.read_named(path) for path in (first, second)]
-        plots.save(plots.differences(pictures, comparer.map(*pictures)), plot)
-
     results = []
     for result in progress((_compare(comparer, *pair) for pair in pairs), total=len(pairs), unit=" pairs"):
         results.append(result)
         if first.is_dir() and "distance" in result and not as_json:
             show(f"{result['distance']:.4f}  {printable(Path(result['a']).relative_to(first))}")
     found = [result["distance"] for result in results if "distance" in result]
+    if plot and found:
+        from vggnet import images, plots
+
+        pictures = [images.read(path) for path in (first, second)]
+        plots.save(plots.differences(pictures, comparer.map(*pictures)), plot)
     if as_json:
         summary = {"distance": fmean(found) if found else None, "metric": metric.lower()}
         show(json.dumps(summary | {"pairs": results, "unpaired": list(map(str, alone))}))

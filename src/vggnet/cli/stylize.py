@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 LOSSY: dict[str, Any] = {"quality": 95, "subsampling": 0}
 PICTURE_FORMATS = {".png": {}, ".tif": {}, ".tiff": {}, ".jpg": LOSSY, ".jpeg": LOSSY, ".webp": LOSSY}
+LONGEST_SIDES = {".jpg": 65_500, ".jpeg": 65_500, ".webp": 16_383}
 PREVIEW_SECONDS = 10
 
 
@@ -41,13 +42,17 @@ def stylize(
         Path | None, typer.Option(metavar="FILE", help=f"Gets the picture so far every {PREVIEW_SECONDS} seconds.")
     ] = None,
     model: options.Model = "vgg16",
-    memory: Annotated[float | None, typer.Option(metavar="GB", help="The budget for activations.")] = None,
+    memory: Annotated[
+        float | None, typer.Option(metavar="GB", min=0.1, max=100_000, help="The budget for activations.")
+    ] = None,
     overwrite: options.Overwrite = False,
     threads: options.Threads = None,
 ) -> None:
     """Paint a photo in the style of another picture. Ctrl-C keeps the picture so far."""
     for path in (out, preview):
         check_output(path, overwrite, *PICTURE_FORMATS)
+        if path and size > (most := LONGEST_SIDES.get(path.suffix.lower(), size)):
+            raise VGGError(f"{path} cannot be more than {most:,} pixels a side: write PNG or TIFF")
     try:
         proportions = None if blend is None else [float(part) for part in blend.split(",")]
     except ValueError:

@@ -1,6 +1,6 @@
 """A snapshot of a network that runs on the engine."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -11,7 +11,7 @@ from vggnet.errors import VGGError
 from vggnet.frozen import operators
 from vggnet.frozen.handles import Handle
 from vggnet.network import Network, Runner
-from vggnet.network.modules import at_least_float32, has_hooks
+from vggnet.network.modules import at_least_float32, is_customised
 from vggnet.weights import Model
 
 
@@ -66,18 +66,21 @@ def freeze(net: Runner) -> Frozen:
     """The same calls on the engine, with a copy of the weights as they are now. Gradients reach the input only."""
     if not isinstance(net, Runner):
         raise VGGError(f"freeze takes a network from vggnet.load or vggnet.create, not {type(net).__name__}")
-    frozen = Frozen(snapshot(net))
+    check_freezable(net, net.architecture.names)
+    frozen = Frozen(net.to_model())
     frozen.checks_range = net.checks_range
     return frozen
 
 
-def snapshot(net: Runner) -> Model:
-    """The network's model, if that is all there is to what it computes."""
+def check_freezable(net: Runner, layers: Collection[str]) -> None:
+    """Refuse a network whose model is not all there is to what these layers compute."""
     for name, module in net.named_modules():
+        if name and name not in layers:
+            continue
         if module.training and (isinstance(module, nn.BatchNorm2d) or (isinstance(module, nn.Dropout) and module.p)):
-            raise VGGError(f"{name} is in train mode, where it computes something else: call net.eval() before freeze")
-        if has_hooks(module):
+            raise VGGError(f"{name} is in train mode, where it computes something else: call net.eval() first")
+        if is_customised(module) or not (name or type(net).__module__.startswith("vggnet.")):
             raise VGGError(
-                f"{name or 'the network'} has a hook, which the engine would not call: remove it, and use activations"
+                f"{name or 'the network'} has a hook or code of its own, which the engine would not call: "
+                "remove it, and use activations"
             )
-    return net.to_model()

@@ -33,8 +33,10 @@ class L2Pool2d(nn.Module):
             return (mean + L2_POOL_EPSILON).sqrt().to(x.dtype)
 
 
-def has_hooks(module: nn.Module) -> bool:
-    return any((module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks))
+def is_customised(module: nn.Module) -> bool:
+    """Whether it has hooks or a replaced `forward`, which only calling it would run."""
+    hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
+    return any(hooks) or "forward" in module.__dict__
 
 
 def without_autocast(x: Tensor) -> torch.autocast:

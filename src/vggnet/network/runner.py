@@ -56,8 +56,10 @@ class Runner(nn.Module, ABC):
 
 
 def is_recording() -> bool:
-    """Whether PyTorch is recording a graph, in which case values cannot be looked at."""
-    return torch.compiler.is_compiling() or bool(torch.jit.is_tracing())  # type: ignore[attr-defined, no-untyped-call]
+    """Whether PyTorch is recording a graph or transforming a function, in which case values cannot be looked at."""
+    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+        return True
+    return bool(torch.jit.is_tracing())  # type: ignore[attr-defined, no-untyped-call]
 
 
 def check_range(x: Tensor, value_range: tuple[float, float] | None = None) -> None:

@@ -5,6 +5,7 @@ from functools import reduce
 from importlib.resources import files
 from math import isfinite
 from numbers import Real
+from os import PathLike
 from typing import NamedTuple
 
 import torch
@@ -15,12 +16,11 @@ from torch.nn import functional
 from vggnet.architecture import AveragePool, L2Pool, Layer, MaxPool
 from vggnet.engine.cpu.jobs import ABSOLUTE, SQUARED, UNIT_SQUARED
 from vggnet.errors import VGGError
-from vggnet.frozen import Frozen
-from vggnet.frozen.module import snapshot
+from vggnet.frozen.module import check_freezable
 from vggnet.network import Runner
-from vggnet.perceptual.distance import Distance
-from vggnet.perceptual.terms import PIXELS, Features, Gram, Pointwise, Similarity, Term
-from vggnet.weights import Source, open_model
+from vggnet.perceptual.distance import Distance, Features
+from vggnet.perceptual.terms import PIXELS, Difference, Gram, Similarity, Term
+from vggnet.weights import Model, Source, open_model
 
 Layers = Mapping[str, float] | Sequence[str]
 
@@ -57,7 +57,7 @@ class PerceptualLoss(Distance):
         *,
         value_range: Sequence[float],
         distance: str | None = None,
-        style: Layers = (),
+        style: Layers | None = None,
         model: Source | Runner | None = None,
         pooling: str = "max",
         memory: float | None = None,
@@ -66,8 +66,8 @@ class PerceptualLoss(Distance):
         if isinstance(layers, str) and not (preset or layers[-1:].isdigit()):
             raise VGGError(f"there is no preset {layers!r}: choose from {', '.join(PRESETS)}, or name layers")
         preset = preset or Preset(_weights(layers), "l1", "vgg16")
-        distance, grams = _chosen("distance", distance or preset.distance, DISTANCES), _weights(style)
-        net = frozen_to(preset.model if model is None else model, [*preset.layers, *grams], pooling)
+        distance, grams = _chosen("distance", distance or preset.distance, DISTANCES), _weights(style or ())
+        net = _model_up_to(preset.model if model is None else model, [*preset.layers, *grams], pooling)
         terms: list[Term] = []
         for name, weight in preset.layers.items():
             if distance == "gram":
@@ -75,7 +75,7 @@ class PerceptualLoss(Distance):
             else:
                 channels = net.architecture.shapes()[name].channels
                 weights = torch.full([channels], weight / channels, dtype=torch.float64, device="cpu")
-                terms.append(Pointwise(name, ABSOLUTE if distance == "l1" else SQUARED, weights))
+                terms.append(Difference(name, ABSOLUTE if distance == "l1" else SQUARED, weights))
         super().__init__(net, [*terms, *(Gram(name, weight) for name, weight in grams.items())], value_range, memory)
 
     def forward(self, x: Tensor, target: Tensor | Features, style: Features | None = None) -> Tensor:
@@ -93,15 +93,11 @@ class PerceptualLoss(Distance):
             raise VGGError('this loss has no Gram terms: give it style=, or distance="gram"')
         weights = [1] * len(pictures) if weights is None else weights
         if len(weights) != len(pictures) or not all(map(_is_weight, weights)) or not sum(weights):
-            raise VGGError(
-                f"each of the {len(pictures)} styles needs a weight of 0 or more, and one above 0: {weights}"
-            )
-        styles = [
-            (self._encode(y, terms).tensors, weight / sum(weights)) for y, weight in zip(pictures, weights, strict=True)
-        ]
-        return Features(
-            {term.key: reduce(torch.add, (grams[term.key] * part for grams, part in styles)) for term in terms}, None
-        )
+            raise VGGError(f"each of the {len(pictures)} styles needs a weight of 0 or more, one above 0: {weights}")
+        styles, shares = [self._encode(y, terms) for y in pictures], [weight / sum(weights) for weight in weights]
+        if len({len(y) for y in pictures} - {1}) > 1:
+            raise VGGError("styles that are blended need the same number of images, or one")
+        return {key: reduce(torch.add, map(torch.mul, (style[key] for style in styles), shares)) for key in styles[0]}
 
 
 class LPIPS(Distance):
@@ -119,7 +115,7 @@ class LPIPS(Distance):
         memory: float | None = None,
     ) -> None:
         net, weights = _calibrated("lpips", model, "max")
-        super().__init__(net, [Pointwise(name, UNIT_SQUARED, weights[name]) for name in weights], value_range, memory)
+        super().__init__(net, [Difference(name, UNIT_SQUARED, weights[name]) for name in weights], value_range, memory)
         self.spatial = spatial
 
     def forward(self, x: Tensor, target: Tensor | Features) -> Tensor:
@@ -147,13 +143,18 @@ class DISTS(Distance):
         return self._values(x, target)
 
 
-def frozen_to(source: Source | Runner, names: Iterable[str], pooling: str) -> Frozen:
-    """A model on the engine, as far as the deepest of `names`, with its max-pools replaced by `pooling`."""
-    model = snapshot(source) if isinstance(source, Runner) else open_model(source)
+def _model_up_to(source: Source | Runner, names: Iterable[str], pooling: str) -> Model:
+    """A model as far as the deepest of `names`, with its max-pools replaced by `pooling`."""
+    if not isinstance(source, str | PathLike | Runner):
+        raise VGGError(f"model takes a name, a file or one of vggnet's networks, not {type(source).__name__}")
+    model = source.to_model() if isinstance(source, Runner) else open_model(source)
     architecture, pooling = model.architecture, _chosen("pooling", pooling, POOLINGS)
     if not (depths := [architecture.index(name) for name in names]):
         raise VGGError(f"name at least one layer: choose from {', '.join(architecture.names)}")
-    return Frozen(model.with_layers(_pooled(layer, pooling) for layer in architecture.layers[: max(depths) + 1]))
+    layers = architecture.layers[: max(depths) + 1]
+    if isinstance(source, Runner):
+        check_freezable(source, [layer.name for layer in layers])
+    return model.with_layers(_pooled(layer, pooling) for layer in layers)
 
 
 def _pooled(layer: Layer, pooling: str) -> Layer:
@@ -161,13 +162,14 @@ def _pooled(layer: Layer, pooling: str) -> Layer:
         return layer
     if pooling == "l2":
         return L2Pool(layer.name, stride=layer.stride)
+    # The engine has no average that rounds up, and a loss needs no particular size of map.
     return AveragePool(layer.name, kernel=layer.kernel, stride=layer.stride, padding=layer.padding)
 
 
-def _calibrated(metric: str, model: Source | Runner, pooling: str) -> tuple[Frozen, dict[str, Tensor]]:
+def _calibrated(metric: str, model: Source | Runner, pooling: str) -> tuple[Model, dict[str, Tensor]]:
     stored = load((files(__package__) / "calibration" / f"{metric}.safetensors").read_bytes())
     weights = {PIXELS if name == "pixels" else name: stored[name] for name in sorted(stored)}
-    net = frozen_to(model, filter(None, weights), pooling)
+    net = _model_up_to(model, filter(None, weights), pooling)
     for name in filter(None, weights):
         if net.architecture.shapes()[name].channels != weights[name].shape[-1]:
             raise VGGError(
@@ -178,6 +180,8 @@ def _calibrated(metric: str, model: Source | Runner, pooling: str) -> tuple[Froz
 
 def _weights(layers: Layers | str) -> dict[str, float]:
     names = [layers] if isinstance(layers, str) else layers
+    if not isinstance(names, Iterable):
+        raise VGGError(f'layers go by name, as in ["relu3_3"] or {{"relu3_3": 1.0}}, not {layers!r}')
     weights = dict(names) if isinstance(names, Mapping) else dict.fromkeys(names, 1.0)
     for name, weight in weights.items():
         if not _is_weight(weight):

@@ -12,7 +12,7 @@ from vggnet.frozen import Frozen
 from vggnet.network.modules import at_least_float32, without_autocast
 from vggnet.network.runner import is_recording
 from vggnet.perceptual.budget import half_of_free
-from vggnet.perceptual.terms import PIXELS, Gram, Pointwise, Term, products
+from vggnet.perceptual.terms import PIXELS, Difference, Gram, Term, products
 from vggnet.perceptual.tiles import Tile, Tiler
 
 TERM_TEMPORARIES = 5
@@ -33,12 +33,9 @@ class Objective:
         """(N,)."""
 
         def sums(images: slice, tile: Tile) -> list[Tensor]:
-            ours = self._features(x[images], tile, self.terms)
-            theirs = self._features(share(y, images), tile, self.live_terms(fixed)) if y is not None else {}
+            pairs = self._pairs(x, y, fixed, images, tile)
             with without_autocast(x):
-                return [
-                    term.sums(ours[term.layer], self.target(term, theirs, fixed, images, tile)) for term in self.terms
-                ]
+                return [term.sums(*pair) for term, pair in zip(self.terms, pairs, strict=True)]
 
         groups, tiles = self._split(x)
         run = _recomputed(sums, len(groups) * len(tiles))
@@ -49,13 +46,11 @@ class Objective:
         return torch.cat([self.finish(own, x) for own in totals])
 
     def maps(self, x: Tensor, y: Tensor | None, fixed: Mapping[str, Tensor]) -> list[Tensor]:
-        """(N, 1, h, w) for each pointwise term."""
-        terms = [term for term in self.terms if isinstance(term, Pointwise)]
+        """(N, 1, h, w) for each term, all of which are differences."""
+        terms = [term for term in self.terms if isinstance(term, Difference)]
 
         def parts(images: slice, tile: Tile) -> list[Tensor]:
-            ours = self._features(x[images], tile, terms)
-            theirs = self._features(share(y, images), tile, terms) if y is not None else {}
-            return [term.map(ours[term.layer], self.target(term, theirs, fixed, images, tile)) for term in terms]
+            return [term.map(*pair) for term, pair in zip(terms, self._pairs(x, y, fixed, images, tile), strict=True)]
 
         wholes = [x.new_empty(len(x), 1, *self.tiler.shapes(*x.shape[2:])[term.layer][1:]) for term in terms]
         groups, tiles = self._split(x)
@@ -91,7 +86,7 @@ class Objective:
         self, term: Term, live: Mapping[str, Tensor], fixed: Mapping[str, Tensor], images: slice, tile: Tile
     ) -> Tensor:
         if term.key in fixed:
-            return tile.place(share(fixed[term.key], images), self.tiler.strides[term.layer])
+            return tile.place(for_images(fixed[term.key], images), self.tiler.strides[term.layer])
         return live[term.layer]
 
     def finish(self, sums: Sequence[Tensor], x: Tensor) -> Tensor:
@@ -101,6 +96,13 @@ class Objective:
 
     def budget(self, device: torch.device) -> int:
         return self.memory or half_of_free(device)
+
+    def _pairs(
+        self, x: Tensor, y: Tensor | None, fixed: Mapping[str, Tensor], images: slice, tile: Tile
+    ) -> list[tuple[Tensor, Tensor]]:
+        ours = self._features(x[images], tile, self.terms)
+        theirs = {} if y is None else self._features(for_images(y, images), tile, self.live_terms(fixed))
+        return [(ours[term.layer], self.target(term, theirs, fixed, images, tile)) for term in self.terms]
 
     def _features(self, pictures: Tensor, tile: Tile, terms: Sequence[Term]) -> dict[str, Tensor]:
         maps = {PIXELS: tile.cut(pictures)}
@@ -119,7 +121,7 @@ class Objective:
         return self.tiler.split(images, height, width, self.budget(x.device) * height * width // (floats * x.itemsize))
 
 
-def share(target: Tensor, images: slice) -> Tensor:
+def for_images(target: Tensor, images: slice) -> Tensor:
     return target if len(target) == 1 else target[images]
 
 

@@ -13,9 +13,8 @@ from vggnet.perceptual.sweep import Sweep
 
 
 def values(objective: handles.Handle[Objective], x: Tensor, y: Tensor | None, fixed: Mapping[str, Tensor]) -> Tensor:
-    """As `Objective.values`, with a gradient for `x` alone."""
-    target = None if y is None else y.detach()
-    result: Tensor = _operator(x, target, [*fixed.values()], " ".join(fixed), objective.key, needs_gradient(x))[0]
+    """As `Objective.values`, with a gradient for `x` alone. `y` stays attached, to refuse a mixed derivative."""
+    result: Tensor = _operator(x, y, [*fixed.values()], " ".join(fixed), objective.key, needs_gradient(x))[0]
     return result
 
 
@@ -23,9 +22,10 @@ def _distance(
     x: Tensor, y: Tensor | None, fixed: list[Tensor], keys: str, key: str, descends: bool
 ) -> tuple[Tensor, Tensor]:
     gradient = x.new_zeros(x.shape if descends else 0)
+    target = None if y is None else y.detach()
     targets = {name: _channels_last(tensor) for name, tensor in zip(keys.split(), fixed, strict=True)}
     with without_autocast(x):
-        return Sweep(handles.find(key).owned, x.detach(), y, targets).run(gradient if descends else None), gradient
+        return Sweep(handles.find(key).owned, x.detach(), target, targets).run(gradient if descends else None), gradient
 
 
 def _channels_last(tensor: Tensor) -> Tensor:
@@ -44,10 +44,11 @@ def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.save_for_backward(output[1])
 
 
-def _pull_back(ctx: Any, of_values: Tensor, of_gradient: Tensor | None) -> tuple[Any, ...]:
+def _pull_back(ctx: Any, of_values: Tensor | None, of_gradient: Tensor | None) -> tuple[Any, ...]:
     if of_gradient is not None:
         refuse_second_derivative()
-    return of_values[:, None, None, None] * ctx.saved_tensors[0], None, [None] * ctx.fixed, None, None, None
+    of_x = None if of_values is None else of_values[:, None, None, None] * ctx.saved_tensors[0]
+    return of_x, None, [None] * ctx.fixed, None, None, None
 
 
 _operator = define(_distance, _fake, _pull_back, _keep)

@@ -15,8 +15,8 @@ from vggnet.architecture import Pool
 from vggnet.engine.cpu.distances import compare
 from vggnet.engine.cpu.tape import tape_length
 from vggnet.engine.route import Route
-from vggnet.perceptual.objective import Objective, share
-from vggnet.perceptual.terms import PIXELS, Pointwise, Statistic, Term
+from vggnet.perceptual.objective import Objective, for_images
+from vggnet.perceptual.terms import PIXELS, Difference, Statistic, Term
 from vggnet.perceptual.tiles import Tile
 from vggnet.weights import Floats
 
@@ -73,7 +73,7 @@ class Sweep:
     def _tile(self, images: slice, tile: Tile, gradient: Tensor | None, known: Sums) -> Iterator[tuple[Term, Tensor]]:
         descends = gradient is not None
         x = tile.cut(self._x[images]).numpy()
-        y = None if self._y is None else tile.cut(share(self._y, images)).numpy()
+        y = None if self._y is None else tile.cut(for_images(self._y, images)).numpy()
         runs: list[tuple[Route, Floats]] = []
         slopes: list[Floats | None] = []
         for depth, name in enumerate(self._stops):
@@ -133,7 +133,7 @@ class Sweep:
 
     def _term(self, term: Term, x: Tensor, y: Tensor, descends: bool, total: Tensor | None) -> Tensor:
         positions = prod(self._shapes[term.layer][1:])
-        if isinstance(term, Pointwise):
+        if isinstance(term, Difference):
             weights = term.weights.numpy() / positions
             return torch.from_numpy(
                 compare(term.kind, x.numpy(), y.numpy(), weights, descends, self._threads) * positions

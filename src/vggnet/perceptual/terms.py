@@ -6,7 +6,6 @@ A term is a function of sums over positions. Those add up across tiles, so tilin
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,15 +16,6 @@ PIXELS = ""
 """Stands for the picture itself where a layer is named."""
 
 Gradient = Callable[[Tensor, Tensor], Tensor]
-
-
-class Features(NamedTuple):
-    """What a loss needs of a fixed target. Get it from the loss's `encode` or `encode_style`."""
-
-    tensors: dict[str, Tensor]
-    """By each term's `key`: maps, or (N, C, C) mean products of channels."""
-    size: tuple[int, ...] | None
-    """The height and width of the pictures, if they matter."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +35,7 @@ class Term(ABC):
 
 
 @dataclass(frozen=True, eq=False)
-class Pointwise(Term):
+class Difference(Term):
     """The mean over positions of `sum(weights * |x - y|)`, or of the squares, or of those between unit vectors."""
 
     kind: int
@@ -54,7 +44,7 @@ class Pointwise(Term):
     def map(self, x: Tensor, y: Tensor) -> Tensor:
         difference = _unit(x) - _unit(y) if self.kind == UNIT_SQUARED else x - y
         errors = difference.abs() if self.kind == ABSOLUTE else difference.square()
-        return (errors * self.weights.to(errors)[:, None, None]).sum(1, keepdim=True)
+        return (errors * self.weights.to(errors, copy=True)[:, None, None]).sum(1, keepdim=True)
 
     def sums(self, x: Tensor, y: Tensor) -> Tensor:
         return self.map(x, y).sum((1, 2, 3))
@@ -109,7 +99,7 @@ class Similarity(Statistic):
 
     def value(self, sums: Tensor, positions: int) -> Tensor:
         _, ratios, _ = self._ratios(sums, positions)
-        return (self.weights.to(sums) * ratios).sum((1, 2))
+        return (self.weights.to(sums, copy=True) * ratios).sum((1, 2))
 
     def gradient(self, sums: Tensor, positions: int) -> Gradient:
         means, ratios, denominators = self._ratios(sums, positions)

@@ -6,7 +6,7 @@ With terms that add up across tiles, this gives the exact loss and gradient in b
 
 import warnings
 from collections.abc import Collection, Iterator
-from itertools import pairwise, product
+from itertools import product
 from math import isqrt
 from typing import NamedTuple
 
@@ -15,6 +15,8 @@ from torch import Tensor
 from vggnet.architecture import Architecture, Shape, Window
 from vggnet.architecture.stack import smallest_input
 from vggnet.perceptual.terms import PIXELS
+
+SMALLEST_CORE = 24
 
 
 class Span(NamedTuple):
@@ -26,8 +28,8 @@ class Span(NamedTuple):
     core_stop: int | None
 
     def core(self, stride: int, origin: int) -> slice:
-        start, stop = self.core_start - origin, self.core_stop and self.core_stop - origin
-        return slice(start // stride, stop and stop // stride)
+        stop = None if self.core_stop is None else (self.core_stop - origin) // stride
+        return slice((self.core_start - origin) // stride, stop)
 
 
 class Tile(NamedTuple):
@@ -84,7 +86,7 @@ class Tiler:
         groups = [slice(start, start + at_once) for start in range(0, images, at_once)]
         if height * width <= most_pixels:
             return groups, [Tile(Span(0, height, 0, None), Span(0, width, 0, None))]
-        smallest = max(self.grid, _round_up(self.halo // 2, self.grid))
+        smallest = _round_up(max(SMALLEST_CORE, self.halo // 2), self.grid)
         choices = [
             (rows, columns)
             for rows, columns in product(self._cuts(height, smallest), self._cuts(width, smallest))
@@ -94,8 +96,8 @@ class Tiler:
             choices = [(list(self._cuts(height, smallest))[-1], list(self._cuts(width, smallest))[-1])]
             sides = "x".join(str(_longest(spans)) for spans in choices[0])
             warnings.warn(
-                f"the memory budget holds {isqrt(most_pixels)}x{isqrt(most_pixels)} pixels, but {self.layers[-1].name} "
-                f"needs tiles of {sides}, which are used instead",
+                f"the memory budget, which counts bytes, holds {isqrt(most_pixels)}x{isqrt(most_pixels)} pixels, "
+                f"but {self.layers[-1].name} needs tiles of {sides}, which are used instead",
                 stacklevel=2,
             )
         rows, columns = min(choices, key=lambda choice: _total(choice[0]) * _total(choice[1]))
@@ -108,8 +110,8 @@ class Tiler:
         while inner >= count * smallest:
             borders = [self.halo + inner * index // count // self.grid * self.grid for index in range(1, count)]
             yield [
-                Span(max(0, start - self.halo), side if stop == side else stop + self.halo, start, stop % side or None)
-                for start, stop in pairwise([0, *borders, side])
+                Span(max(0, start - self.halo), side if stop is None else stop + self.halo, start, stop)
+                for start, stop in zip([0, *borders], [*borders, None], strict=True)
             ]
             count += 1 + count // 16
 

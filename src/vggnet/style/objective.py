@@ -26,8 +26,8 @@ def balanced_loss(
         return PerceptualLoss(layers, style=style, value_range=(0, 1), distance="l2", model=model, memory=memory)
 
     plain = weighted(CONTENT_LAYERS, STYLE_LAYERS)
-    maps = plain.encode_content(content).tensors.values()
-    grams = [products / products.shape[1] for products in plain.encode_style(*styles, weights=blend).tensors.values()]
+    maps = plain.encode_content(content).values()
+    grams = [products / products.shape[1] for products in plain.encode_style(*styles, weights=blend).values()]
     return weighted(_relative(CONTENT_LAYERS, list(maps), 1 / strength), _relative(STYLE_LAYERS, grams, 1))
 
 

@@ -19,7 +19,7 @@ from vggnet.style.pixels import grey_like, to_picture, to_tensor
 from vggnet.style.sizes import USUAL_SIDE, Size, painting_size, schedule
 from vggnet.weights import Source
 
-LARGEST_OPTION = 100_000
+SMALLEST_OPTION, LARGEST_OPTION = 0.0001, 100_000
 LARGEST_UNTILED_PIXELS, PRINT_MEMORY = 2048 * 2048, 1.2e9
 """Above this size the optimiser's own state is large, and larger tiles would save little time."""
 
@@ -65,8 +65,8 @@ def stylize(
     the proportions of `blend`. `steps` are those at the last size; smaller sizes take more.
     """
     for name, number in {"size": size, "strength": strength, "style scale": style_scale, "steps": steps}.items():
-        if number is not None and not 0 < number <= LARGEST_OPTION:
-            raise VGGError(f"the {name} must be above 0 and at most {LARGEST_OPTION:,}, not {number}")
+        if number is not None and not SMALLEST_OPTION <= number <= LARGEST_OPTION:
+            raise VGGError(f"the {name} must be from {SMALLEST_OPTION} to {LARGEST_OPTION:,}, not {number}")
     photo, paintings = images.read_named(content), list(map(images.read_named, images.several(style)))
     subject = photo.convert("L") if keep_colours else photo
     paintings = [grey_like(painting, photo) if keep_colours else painting for painting in paintings]
