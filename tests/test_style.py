@@ -91,7 +91,7 @@ def test_sizes():
     assert [size for size, _ in levels] == [(128, 96), (181, 136), (256, 192), (362, 272), (512, 384)]
     assert min(sizes.schedule((3000, 200), 1000, 1)[0][0]) >= sizes.SHORTEST_SIDE
     assert sizes.painting_size((800, 200), (100, 100), 1) == (200, 50)
-    assert sizes.painting_size((800, 200), (2000, 2000), 2) == (1600, 400)
+    assert sizes.painting_size((800, 200), (1600, 1600), 3) == (4800, 1200)
 
 
 @pytest.mark.parametrize(

@@ -27,9 +27,12 @@ def schedule(photo: Size, side: int, steps: int | None) -> list[tuple[Size, int]
 
 
 def painting_size(own: Size, canvas: Size, scale: float) -> Size:
-    """At a scale of 1 it has the canvas's area, unless that would enlarge it and blur its strokes."""
-    factor = min(1, sqrt(canvas[0] * canvas[1] / (own[0] * own[1]))) * scale
-    size = _scaled(own, max(factor, SHORTEST_SIDE / min(own)))
+    """At a scale of 1 it has the canvas's area.
+
+    A smaller painting is enlarged only half way: all the way would blur the result, and not at all would speckle it.
+    """
+    factor = sqrt(canvas[0] * canvas[1] / (own[0] * own[1]))
+    size = _scaled(own, max(min(factor, sqrt(factor)) * scale, SHORTEST_SIDE / min(own)))
     check_size(size, " at this style scale")
     return size
 

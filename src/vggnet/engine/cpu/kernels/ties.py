@@ -10,7 +10,7 @@ import numpy as np
 from vggnet.engine.cpu.kernels.memory import floats, summing
 
 TOLERANCE = 2e-4
-"""Of a pixel's length. On VGG-16, rounding is typically 1e-6 and at worst 1e-4; real differences are over 1e-3."""
+"""Of a pixel's length. On VGG-16, rounding is typically 1e-6 and at worst 1e-4; one grey level is over 1e-3."""
 
 
 @summing
