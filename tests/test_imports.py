@@ -20,6 +20,7 @@ LEVELS = [
     {"network"},
     {"effective_field", "frozen"},
     {"plots"},
+    {"training"},
     {"cli"},
     {"__init__", "__main__"},
 ]

@@ -16,9 +16,12 @@ if TYPE_CHECKING:
     from vggnet.frozen import freeze as freeze
     from vggnet.network import Network as Network
     from vggnet.network import create as create
+    from vggnet.network import grow as grow
     from vggnet.network import load as load
     from vggnet.network import save as save
+    from vggnet.network import start_from as start_from
     from vggnet.svm import train_svm as train_svm
+    from vggnet.training import train as train
 
 # Names are imported on first use, since importing torch takes longer than classifying a photo.
 _HOMES = {
@@ -28,8 +31,9 @@ _HOMES = {
     "errors": ["PictureError", "VGGError"],
     "evaluation": ["evaluate"],
     "frozen": ["Frozen", "freeze"],
-    "network": ["Network", "create", "load", "save"],
+    "network": ["Network", "create", "grow", "load", "save", "start_from"],
     "svm": ["train_svm"],
+    "training": ["train"],
 }
 
 

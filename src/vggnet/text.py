@@ -1,6 +1,13 @@
 """Users' text, made safe to show."""
 
+from collections.abc import Sequence
+
 
 def printable(text: object) -> str:
     """With its control characters spelt out, so that a file's name cannot command a terminal or break a picture."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
+
+
+def some(names: Sequence[object], most: int = 3) -> str:
+    """How many there are, and the first of them."""
+    return f"{len(names):,} ({', '.join(map(str, names[:most]))}{', ...' * (len(names) > most)})"

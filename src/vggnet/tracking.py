@@ -9,8 +9,8 @@ T = TypeVar("T")
 class Tracker(Protocol):
     """Passes on items as they are finished. `tqdm.tqdm` is one."""
 
-    def __call__(self, items: Iterable[T], /, *, total: int) -> Iterable[T]: ...
+    def __call__(self, items: Iterable[T], /, *, total: int, unit: str = ...) -> Iterable[T]: ...
 
 
-def untracked(items: Iterable[T], /, *, total: int) -> Iterable[T]:
+def untracked(items: Iterable[T], /, *, total: int, unit: str = "") -> Iterable[T]:
     return items

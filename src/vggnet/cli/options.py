@@ -33,11 +33,16 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace files that exist.")]
 
 
-def viewing(protocol: str | None, scales: str | None, mirror: bool | None, threads: int | None) -> "Viewing":
+def whole_numbers(option: str, text: str) -> list[int]:
     try:
-        sides = None if scales is None else [int(scale) for scale in scales.split(",")]
+        return [int(number) for number in text.split(",")]
     except ValueError:
-        raise VGGError(f"--scales takes whole numbers with commas between, as in 256,384, not {scales!r}") from None
+        example = "256,384" if option == "scales" else "3,3,4,3,3"
+        raise VGGError(f"--{option} takes whole numbers with commas between, as in {example}, not {text!r}") from None
+
+
+def viewing(protocol: str | None, scales: str | None, mirror: bool | None, threads: int | None) -> "Viewing":
+    sides = None if scales is None else whole_numbers("scales", scales)
     return {"protocol": protocol, "scales": sides, "mirror": mirror, "threads": threads}
 
 

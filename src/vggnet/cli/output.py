@@ -12,11 +12,12 @@ from tqdm import tqdm
 
 from vggnet.errors import VGGError
 from vggnet.files import check_suffix, check_writable
-from vggnet.text import printable
+from vggnet.text import printable, some
 
 T = TypeVar("T")
 
 LOG_SECONDS = 5
+MOST_REDRAWS = 2000
 
 
 def show(text: str) -> None:
@@ -24,13 +25,17 @@ def show(text: str) -> None:
         print(text, flush=True)
 
 
+def say(message: str) -> None:
+    tqdm.write(printable(message), sys.stderr)
+
+
 def complain(message: str) -> None:
-    tqdm.write(f"vgg: {printable(message)}", sys.stderr)
+    say(f"vgg: {message}")
 
 
 def mention(what: str, names: Sequence[object]) -> None:
     if names:
-        complain(f"{what}: {len(names):,} ({', '.join(map(str, names[:3]))}{', ...' * (len(names) > 3)})")
+        complain(f"{what}: {some(names)}")
 
 
 def report_unreadable(failures: Iterable[tuple[object, str]]) -> None:
@@ -52,21 +57,19 @@ def check_output(path: Path | None, overwrite: bool, *suffixes: str) -> None:
     check_writable(path)
 
 
-def progress(pictures: Iterable[T], /, *, total: int) -> Iterator[T]:
+def progress(items: Iterable[T], /, *, total: int, unit: str = " pictures") -> Iterator[T]:
     """A bar with the time left; in a log file, a line now and then.
 
     Pictures arrive in batches, so the rate is right only after a batch's last one.
     """
     if sys.stderr.isatty():
-        bar = partial(tqdm, unit=" pictures", leave=False, mininterval=0, miniters=1, smoothing=0)
-        yield from bar(pictures, total=total, disable=total < 2)
+        bar = partial(tqdm, unit=unit, leave=False, mininterval=0.1 * (total > MOST_REDRAWS), miniters=1, smoothing=0)
+        yield from bar(items, total=total, disable=total < 2)
         return
     start = logged = previous = time.monotonic()
-    for done, picture in enumerate(pictures):
+    for done, item in enumerate(items):
         if time.monotonic() - logged >= LOG_SECONDS:
             logged = time.monotonic()
-            print(
-                tqdm.format_meter(done, total, previous - start, ncols=0, unit=" pictures"), file=sys.stderr, flush=True
-            )
-        yield picture
+            print(tqdm.format_meter(done, total, previous - start, ncols=0, unit=unit), file=sys.stderr, flush=True)
+        yield item
         previous = time.monotonic()

@@ -4,7 +4,8 @@ import difflib
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 
 from vggnet.errors import VGGError
 from vggnet.weights import Label
@@ -38,6 +39,16 @@ def match_labels(texts: Iterable[str], labels: Sequence[Label]) -> dict[str, int
     if unknown:
         raise VGGError(_explain(unknown, [label.name for label in labels]))
     return classes
+
+
+def match_val(splits: Mapping[str, Path], texts: Iterable[str], classes: Sequence[str]) -> dict[str, int]:
+    """Which of the training classes each class folder of `val` is."""
+    try:
+        return match_labels(texts, list(map(Label, classes)))
+    except VGGError as error:
+        raise VGGError(
+            f"the class folders of {splits['val']} must be among those of {splits['train']}: {error}"
+        ) from None
 
 
 def _plain(text: str) -> str:

@@ -6,21 +6,21 @@ from pathlib import Path
 from typing import Unpack
 
 import torch
-from torch import nn
 
 from vggnet.architecture import Architecture, Variation, resolve
 from vggnet.errors import VGGError
+from vggnet.network.initialisation import convention_for, initialise
 from vggnet.network.reference import Network
 from vggnet.network.runner import Runner
 from vggnet.weights import Convention, Label, Source, open_model, own_format
 
 
 def create(
-    architecture: Source | Architecture, *, labels: Sequence[str] = (), **variation: Unpack[Variation]
+    architecture: Source | Architecture, *, labels: Sequence[str] = (), init: str = "he", **variation: Unpack[Variation]
 ) -> Network:
     """An untrained network in train mode, from a name, an architecture file or an `Architecture`.
 
-    `labels` names the classes, and so also sets their number.
+    `labels` names the classes, and so also sets their number. `init` is `he`, `glorot`, `paper` or `identity`.
 
     >>> net = create("vgg19", classes=10, width=0.25, batch_norm=True)
     """
@@ -31,25 +31,11 @@ def create(
         raise VGGError(f"there are {len(labels)} labels for {architecture.class_count} classes")
     with torch.device("meta"):
         try:
-            net = Network(architecture, Convention(), tuple(map(Label, labels)))
+            net = Network(architecture, convention_for(init, Convention()), tuple(map(Label, labels)))
         except KeyError as error:  # a layer named like a module's attribute, such as `train`
             raise VGGError(f"a layer needs another name, since in the module the {error.args[0]}") from error
-    _initialise(net.to_empty(device=torch.get_default_device()))
+    initialise(net.to_empty(device=torch.get_default_device()), init)
     return net
-
-
-def _initialise(net: Network) -> None:
-    """He's normal weights, with which activations keep their size at any depth; the first scores are near zero."""
-    output_conv = net.architecture.output_conv
-    for name, module in net.named_children():
-        if isinstance(module, nn.BatchNorm2d):
-            module.reset_parameters()
-        elif isinstance(module, nn.Conv2d) and module.bias is not None:
-            nn.init.zeros_(module.bias)
-            if output_conv and name == output_conv.name:
-                nn.init.normal_(module.weight, std=0.01)
-            else:
-                nn.init.kaiming_normal_(module.weight, nonlinearity="relu")
 
 
 def load(source: Source = "vgg16", *, head: bool = True) -> Network:

@@ -1,0 +1,59 @@
+"""Section 3.1's random views: a scale, a crop, a flip and AlexNet's colour shift."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vggnet.protocols import Pixels
+from vggnet.weights import Floats
+
+
+class Crop(NamedTuple):
+    scale: int
+    down: float
+    across: float
+    """Where it lies among the possible places, each from 0 to below 1."""
+    mirrored: bool
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    size: int
+    scales: Sequence[int]
+    padding: int
+    colour_shift: float
+    covariance: Sequence[Sequence[float]]
+
+    def crops(self, generator: np.random.Generator, mirrored: NDArray[np.bool_]) -> list[Crop]:
+        scales = generator.integers(self.scales[0], self.scales[-1], len(mirrored), endpoint=True)
+        down, across = generator.random((2, len(mirrored))).tolist()
+        return list(map(Crop, scales.tolist(), down, across, mirrored.tolist()))
+
+    def shifts(self, generator: np.random.Generator, count: int) -> Floats:
+        """(count, 3): the principal components of RGB, each times its eigenvalue and a normal draw."""
+        values, vectors = np.linalg.eigh(self.covariance)
+        shifts: Floats = ((generator.normal(0, self.colour_shift, (count, 3)) * values) @ vectors.T).astype(np.float32)
+        return shifts
+
+    def corner(self, crop: Crop, height: int, width: int) -> tuple[int, int]:
+        """The crop's top and left in a rescaled picture, before any flip. With padding it can lie outside."""
+        spare = 2 * self.padding - self.size + 1
+        return int(crop.down * (height + spare)) - self.padding, int(crop.across * (width + spare)) - self.padding
+
+    def cut(self, pixels: Pixels, crop: Crop) -> Pixels:
+        """From the rescaled picture, which is reflected at its edges."""
+        height, width = pixels.shape[:2]
+        top, left = self.corner(crop, height, width)
+        rows, columns = _reflected(top, self.size, height), _reflected(left, self.size, width)
+        return pixels.take(rows, 0).take(columns[::-1] if crop.mirrored else columns, 1)
+
+
+@lru_cache(maxsize=1024)
+def _reflected(start: int, count: int, length: int) -> NDArray[np.intp]:
+    last = length - 1
+    places: NDArray[np.intp] = last - np.abs(last - np.abs(np.arange(start, start + count)))
+    return places

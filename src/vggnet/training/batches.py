@@ -1,0 +1,115 @@
+"""Batches. Each follows from the seed and its place in the run alone, so there is no random state to save or share."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache, partial
+from math import ceil, prod
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from vggnet import images
+from vggnet.architecture import Architecture
+from vggnet.datasets import Example
+from vggnet.errors import PictureError, VGGError
+from vggnet.protocols import Pixels
+from vggnet.training.augmentation import Augmentation, Crop
+from vggnet.training.job import Job
+from vggnet.weights import Floats
+
+T = TypeVar("T")
+
+ACTIVATION_BYTES = 2**32
+MOST_AT_ONCE = 256
+FLIPS, ORDER, VIEWS, DROPOUT = range(4)
+"""Keys that keep a stage's random streams apart."""
+
+
+class Batch(NamedTuple):
+    pixels: Tensor
+    """(N, H, W, 3) bytes, which reach a GPU four times sooner than floats."""
+    shifts: Tensor
+    classes: Tensor
+
+    def pictures(self, device: torch.device) -> Tensor:
+        """(N, 3, H, W), stored channels last."""
+        x = self.pixels.to(device).float().div_(255).add_(self.shifts.to(device)[:, None, None])
+        return x.permute(0, 3, 1, 2)
+
+
+class Batches:
+    """One stage's batches, as far as they are this process's."""
+
+    def __init__(self, job: Job, stage: int, architecture: Architecture) -> None:
+        recipe = job.recipe
+        self._job, self._stage, self.seed = job, recipe.stages[stage - 1], (recipe.seed, stage)
+        self._classes = {label: index for index, label in enumerate(job.data.classes)}
+        self._micro_batch = recipe.micro_batch or _fitting(architecture)
+        self._augmentation = Augmentation(
+            architecture.size, self._stage.scales, recipe.padding, recipe.colour_shift, job.survey.covariance
+        )
+
+    def training(self, step: int) -> list[Batch]:
+        """The step's batch in parts that fit in memory. Every process gets as many."""
+        examples, batch, team = self._job.data.train, self._job.recipe.batch, self._job.team
+        epoch, place = divmod(step, len(examples) // batch)
+        order, mirrored = _shuffle(self.seed, len(examples), epoch)
+        chosen = order[place * batch : (place + 1) * batch]
+        generator = np.random.default_rng([*self.seed, VIEWS, step])
+        crops = self._augmentation.crops(generator, mirrored[chosen] & self._job.recipe.flip)
+        shifts = self._augmentation.shifts(generator, batch)
+        count = min(ceil(batch / team.size / self._micro_batch), batch // team.size)
+        parts = np.array_split(np.arange(batch), count * team.size)[team.rank :: team.size]
+        return [self._batch([(examples[chosen[i]], crops[i]) for i in part], shifts[part]) for part in parts]
+
+    def centred(self, examples: Sequence[Example]) -> list[Callable[[], Batch]]:
+        """Calls that give centre crops of this process's share."""
+        team = self._job.team
+        views = [(example, self._stage.test_scale) for example in examples[team.rank :: team.size]]
+        parts = (views[start : start + self._micro_batch] for start in range(0, len(views), self._micro_batch))
+        return [partial(self._batch, part, np.zeros((len(part), 3), np.float32)) for part in parts]
+
+    def _batch(self, views: Sequence[tuple[Example, Crop | int]], shifts: Floats) -> Batch:
+        pixels = np.stack(self._job.reader.map(self._view, views))
+        classes = torch.tensor([self._classes[example.label] for example, _ in views], device="cpu")
+        return Batch(torch.from_numpy(pixels), torch.from_numpy(shifts), classes)
+
+    def _view(self, view: tuple[Example, Crop | int]) -> Pixels:
+        (path, _), crop = view
+        try:
+            if isinstance(crop, int):
+                return images.centre_crop(self._job.reader.rescaled(path, crop), self._augmentation.size).copy()
+            return self._augmentation.cut(self._job.reader.rescaled(path, crop.scale), crop)
+        except PictureError as error:
+            raise VGGError(f"{path} can no longer be read ({error}): put it back, and the run can go on") from error
+
+
+def _fitting(architecture: Architecture) -> int:
+    """How many pictures go through at once. Batch norm feels that, so it depends on no machine's memory."""
+    fit = ACTIVATION_BYTES // (4 * sum(map(prod, architecture.shapes().values())))
+    return min(MOST_AT_ONCE, 1 << max(0, fit.bit_length() - 1))
+
+
+@lru_cache(maxsize=1)
+def _shuffle(seed: tuple[int, ...], count: int, epoch: int) -> tuple[NDArray[np.intp], NDArray[np.bool_]]:
+    """The epoch's order, and which pictures it mirrors.
+
+    A picture's first flip is random and then it alternates, which shows a short run more distinct views.
+    """
+    first = np.random.default_rng([*seed, FLIPS]).integers(2, size=count)
+    return np.random.default_rng([*seed, ORDER, epoch]).permutation(count), (first + epoch) % 2 == 1
+
+
+def ahead(calls: Iterable[Callable[[], T]]) -> Iterator[T]:
+    """The calls' results. Each is made on another thread while the one before is in use."""
+    with ThreadPoolExecutor(1, "vggnet") as pool:
+        coming = None
+        for call in calls:
+            ready, coming = coming, pool.submit(call)
+            if ready:
+                yield ready.result()
+        if coming:
+            yield coming.result()

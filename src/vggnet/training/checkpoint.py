@@ -1,0 +1,61 @@
+"""All that a run needs to go on, as one safetensors file, so that opening it runs no code."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from vggnet.errors import VGGError
+from vggnet.files import replacing
+from vggnet.training.history import Position
+from vggnet.training.survey import Survey
+
+KEY = "vggnet_checkpoint"
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    identity: dict[str, Any]
+    """What must not change if the run is to go on."""
+    survey: Survey
+    position: Position
+    weights: dict[str, Tensor]
+    optimiser: dict[str, Tensor]
+    """Its keys, unlike the weights', have a slash."""
+
+    def write(self, path: Path) -> None:
+        description = {
+            "version": VERSION,
+            "identity": self.identity,
+            "survey": asdict(self.survey),
+            "position": asdict(self.position),
+        }
+        tensors = {key: tensor.cpu().contiguous() for key, tensor in (self.weights | self.optimiser).items()}
+        with replacing(path) as draft:
+            try:
+                save_file(tensors, draft, {KEY: json.dumps(description)})
+            except SafetensorError as error:
+                raise OSError(str(error)) from error
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            with safe_open(path, "pt") as file:
+                description = json.loads(file.metadata()[KEY])
+                if description["version"] > VERSION:
+                    raise VGGError(f"{path} has format version {description['version']}: upgrade vggnet to go on")
+                keys = file.keys()
+                weights, optimiser = (
+                    {key: file.get_tensor(key) for key in keys if ("/" in key) == slash} for slash in (False, True)
+                )
+            survey, position = Survey(**description["survey"]), Position(**description["position"])
+            return cls(description["identity"], survey, position, weights, optimiser)
+        except VGGError:
+            raise
+        except (SafetensorError, ValueError, KeyError, TypeError) as error:
+            raise VGGError(f"{path} is damaged, or not a checkpoint: delete it, and add --overwrite") from error

@@ -1,0 +1,51 @@
+"""What a run has done so far."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class Epoch(NamedTuple):
+    stage: int
+    """Counted from 1, as is `epoch` within it."""
+    epoch: int
+    step: int
+    """Steps since the run began."""
+    seconds: float
+    lr: float
+    """The mean over the epoch."""
+    loss: float
+    accuracy: float
+    """On the augmented training pictures, as they were being learnt."""
+    val_loss: float | None
+    val_accuracy: float | None
+    """On centre crops."""
+
+    def __str__(self) -> str:
+        text = f"epoch {self.epoch}: loss {self.loss:.3f}, accuracy {self.accuracy:.1%}"
+        if self.val_accuracy is not None:
+            text += f"; validation loss {self.val_loss:.3f}, accuracy {self.val_accuracy:.1%}"
+        return f"{text}; rate {self.lr:.2g}"
+
+
+def best(epochs: list[Epoch]) -> Epoch:
+    """By validation accuracy, and then loss. Without validation it is the last."""
+    return max(epochs, key=lambda epoch: (epoch.val_accuracy or 0, -(epoch.val_loss or 0), epoch.step))
+
+
+@dataclass
+class Position:
+    stage: int = 1
+    step: int = 0
+    """Within the stage."""
+    total_steps: int = 0
+    seconds: float = 0
+    sums: list[float] = field(default_factory=lambda: [0.0] * 3)
+    """Of each step's rate, loss and accuracy in the unfinished epoch."""
+    epochs: list[Epoch] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.epochs = [Epoch(*epoch) for epoch in self.epochs]
+
+    @property
+    def stage_epochs(self) -> list[Epoch]:
+        return [epoch for epoch in self.epochs if epoch.stage == self.stage]

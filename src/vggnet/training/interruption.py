@@ -1,0 +1,32 @@
+"""Stopping between steps, where the weights and the optimiser agree."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+SIGNALS = signal.SIGINT, signal.SIGTERM
+
+
+@contextmanager
+def deferred() -> Iterator[threading.Event]:
+    """Ctrl-C or a request to terminate sets the event. A second one acts as it usually does."""
+    asked = threading.Event()
+    on_main = threading.current_thread() is threading.main_thread()
+    usual = {number: signal.getsignal(number) for number in SIGNALS if on_main}
+
+    def restore() -> None:
+        for number, handler in usual.items():
+            signal.signal(number, handler)
+
+    def note(number: int, frame: object) -> None:
+        asked.set()
+        signal.signal(number, usual[signal.Signals(number)])
+
+    for number, handler in usual.items():
+        if handler is not signal.SIG_IGN:
+            signal.signal(number, note)
+    try:
+        yield asked
+    finally:
+        restore()

@@ -1,0 +1,89 @@
+"""One stage's steps and validation."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from functools import partial
+from math import log
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.parallel import DistributedDataParallel
+
+from vggnet.errors import VGGError
+from vggnet.network import Network
+from vggnet.training.batches import DROPOUT, Batch, Batches, ahead
+from vggnet.training.job import Job
+from vggnet.training.optimisers import Optimisers
+from vggnet.training.tuning import Tuned
+
+MOST_KEPT_FEATURE_BYTES = 2**28
+DIVERGED = 100
+"""Times the loss of a guess."""
+
+
+class Learner:
+    def __init__(self, net: Network, job: Job, number: int) -> None:
+        recipe, team = job.recipe, job.team
+        self._job, stage, self._device = job, recipe.stages[number - 1], team.device
+        self.steps_an_epoch = len(job.data.train) // recipe.batch
+        self.steps = self.steps_an_epoch * (stage.epochs or recipe.epochs)
+        self.batches = Batches(job, number, net.architecture)
+        self._tuned = Tuned(net, stage.tune or recipe.tune, recipe.freeze_statistics, job.on_engine).train()
+        self._shared = DistributedDataParallel(self._tuned) if team.size > 1 else None
+        self.optimisers = Optimisers(net, recipe)
+        self._autocast = partial(torch.autocast, self._device.type, torch.bfloat16, self._device.type == "cuda")
+        self._kept: list[tuple[Tensor, Tensor]] = []
+
+    def gradients(self, step: int, parts: Sequence[Batch]) -> list[float]:
+        """Leave the whole batch's gradient in the parameters. Gives this process's share of its loss and accuracy."""
+        recipe, team = self._job.recipe, self._job.team
+        seeds = np.random.SeedSequence([*self.batches.seed, DROPOUT, step, team.rank])
+        torch.manual_seed(seeds.generate_state(1).item())
+        totals = torch.zeros(2, device=self._device)
+        for part in parts:
+            with self._shared.no_sync() if self._shared and part is not parts[-1] else nullcontext():
+                loss, right = self._judge(self._shared or self._tuned, *self._features(part), recipe.label_smoothing)
+                (loss * team.size / recipe.batch).backward()  # type: ignore[no-untyped-call]
+            totals += torch.stack([loss.detach(), right])
+        return (totals / recipe.batch).tolist()
+
+    @torch.no_grad()
+    def validate(self) -> tuple[float, float] | tuple[None, None]:
+        """Loss and accuracy on centre crops. What the frozen layers make of them is kept, while it is little."""
+        val, team = self._job.data.val, self._job.team
+        if not val:
+            return None, None
+        team.share_buffers(self._tuned.eval())
+        totals = torch.zeros(2, dtype=torch.float64, device=self._device)
+        for features, classes in self._kept:
+            totals += torch.stack(self._judge(self._tuned, features, classes))
+        keeps = self._tuned.after is not None
+        for part in ahead(self.batches.centred(val)[len(self._kept) :]):
+            features, classes = self._features(part)
+            keeps = keeps and features.nbytes + sum(kept.nbytes for kept, _ in self._kept) <= MOST_KEPT_FEATURE_BYTES
+            self._kept += [(features, classes)] * keeps
+            totals += torch.stack(self._judge(self._tuned, features, classes))
+        self._tuned.train()
+        loss, right = team.sum(totals.tolist())
+        return loss / len(val), right / len(val)
+
+    def check(self, loss: float, step: int) -> None:
+        if not loss < DIVERGED * log(len(self._job.data.classes)):
+            raise VGGError(
+                f"the training diverged: the loss is {loss:.3g} at step {step}. Start again with --overwrite and a "
+                f"lower rate, such as --lr {self._job.recipe.lr / 10:.2g}; --warmup 0.1 or batch norm also helps"
+            )
+
+    def _features(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        return self._tuned.features(batch.pictures(self._device)), batch.classes.to(self._device)
+
+    def _judge(
+        self, scorer: nn.Module, features: Tensor, classes: Tensor, smoothing: float = 0
+    ) -> tuple[Tensor, Tensor]:
+        """The summed loss, and the number right."""
+        with self._autocast():
+            scores = scorer(features).float()
+        loss = functional.cross_entropy(scores, classes, reduction="sum", label_smoothing=smoothing)
+        return loss, (scores.argmax(1) == classes).float().sum()

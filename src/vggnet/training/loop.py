@@ -1,0 +1,138 @@
+"""The stages, epochs and steps of a run, and what is written along the way."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from threading import Event
+from typing import Any
+
+from torch import Tensor
+
+from vggnet.network import Network, save
+from vggnet.tracking import Tracker
+from vggnet.training import interruption, recipe_file, schedule
+from vggnet.training.batches import ahead
+from vggnet.training.board import Board
+from vggnet.training.checkpoint import Checkpoint
+from vggnet.training.history import Epoch, Position, best
+from vggnet.training.job import Job
+from vggnet.training.learner import Learner
+from vggnet.training.run_folder import RunFolder
+
+
+@dataclass
+class Loop:
+    net: Network
+    job: Job
+    folder: RunFolder
+    identity: dict[str, Any]
+    position: Position
+    checkpoint_seconds: float
+    progress: Tracker
+    say: Callable[[str], None]
+    _saved_at: float = field(default_factory=time.monotonic)
+
+    def __post_init__(self) -> None:
+        self._board = Board(self.folder.path, self.position.total_steps)
+        self._began = time.monotonic() - self.position.seconds
+
+    def begin(self, base: str) -> None:
+        """The checkpoint comes first, since it marks the folder's files as those of an unfinished run."""
+        recipe, data = self.job.recipe, self.job.data
+        self.folder.clear(needed=(recipe.model, recipe.init_from))
+        self._save({})
+        recipe_file.write(base, recipe, self.folder.recipe)
+        if data.held_out and data.val:
+            self.folder.write_held_out([data.name(example.path) for example in data.val])
+
+    def run(self, optimiser_state: Mapping[str, Tensor]) -> None:
+        position, stages = self.position, self.job.recipe.stages
+        with interruption.deferred() as interrupted:
+            for number in range(position.stage, len(stages) + 1):
+                if number > position.stage:
+                    position.stage, position.step, optimiser_state = number, 0, {}
+                learner = Learner(self.net, self.job, number)
+                learner.optimisers.restore(optimiser_state)
+                self.say(self._introduction(learner))
+                for _ in self.progress(
+                    self._steps(learner, interrupted), total=learner.steps - position.step, unit=" steps"
+                ):
+                    pass
+        self.job.team.lead(self._finish)
+
+    def _save(self, optimiser_state: dict[str, Tensor]) -> None:
+        self.position.seconds = time.monotonic() - self._began
+        checkpoint = Checkpoint(self.identity, self.job.survey, self.position, self.net.state_dict(), optimiser_state)
+        checkpoint.write(self.folder.checkpoint)
+        self._write_history()
+        self._saved_at = time.monotonic()
+
+    def _steps(self, learner: Learner, interrupted: Event) -> Iterator[None]:
+        position, recipe, team = self.position, self.job.recipe, self.job.team
+        stage = recipe.stages[position.stage - 1]
+        for batch in ahead(partial(learner.batches.training, step) for step in range(position.step, learner.steps)):
+            if schedule.plateaus(recipe, position.stage_epochs) > recipe.drops:
+                return
+            shares = learner.gradients(position.step, batch)
+            due = team.leads and time.monotonic() - self._saved_at >= self.checkpoint_seconds
+            loss, accuracy, saves, stops = team.sum([*shares, due, interrupted.is_set()])
+            learner.check(loss, position.total_steps + 1)
+            factor = stage.lr_factor * schedule.rate_factor(recipe, position.step, learner.steps, position.stage_epochs)
+            learner.optimisers.step(factor)
+            self._record_step(factor * recipe.lr, loss, accuracy)
+            if position.step % learner.steps_an_epoch == 0:
+                self._end_epoch(learner)
+            if saves or stops:
+                team.lead(lambda: self._save(learner.optimisers.state()))
+            if stops:
+                self.say(f"stopped after step {position.total_steps:,}: the same command goes on from there")
+                raise KeyboardInterrupt
+            yield
+
+    def _record_step(self, *values: float) -> None:
+        position = self.position
+        position.step += 1
+        position.total_steps += 1
+        position.sums = [total + value for total, value in zip(position.sums, values, strict=True)]
+        if self.job.team.leads:
+            self._board.add(
+                position.total_steps, dict(zip(("train/lr", "train/loss", "train/accuracy"), values, strict=True))
+            )
+
+    def _end_epoch(self, learner: Learner) -> None:
+        position, recipe = self.position, self.job.recipe
+        val_loss, val_accuracy = learner.validate()
+        learner.check(val_loss or 0, position.total_steps)
+        lr, loss, accuracy = (total / learner.steps_an_epoch for total in position.sums)
+        place = position.stage, position.step // learner.steps_an_epoch, position.total_steps
+        epoch = Epoch(*place, time.monotonic() - self._began, lr, loss, accuracy, val_loss, val_accuracy)
+        position.epochs.append(epoch)
+        position.sums = [0.0] * 3
+        self.say(str(epoch))
+        if self.job.team.leads:
+            self._board.add(epoch.step, {"val/loss": val_loss, "val/accuracy": val_accuracy})
+        if best(position.stage_epochs) is epoch:
+            self.net.protocol = recipe.test_protocol(recipe.stages[position.stage - 1])
+            self.job.team.lead(lambda: save(self.net, self.folder.best(position.stage)))
+
+    def _finish(self) -> None:
+        self._write_history()
+        self.folder.finish(self.position.stage)
+
+    def _write_history(self) -> None:
+        self._board.flush()
+        if self.position.epochs:
+            title = f"{self.net.architecture.name} on {len(self.job.data.train):,} pictures"
+            self.folder.write_history(self.position.epochs, title)
+
+    def _introduction(self, learner: Learner) -> str:
+        recipe, number = self.job.recipe, self.position.stage
+        scales = " to ".join(map(str, recipe.stages[number - 1].scales))
+        tuned = sum(parameter.numel() for parameter in self.net.parameters() if parameter.requires_grad)
+        return (
+            f"stage {number} of {len(recipe.stages)}: " * (len(recipe.stages) > 1)
+            + f"{self.net.architecture.name} with {tuned:,} parameters to learn, at S = {scales}, for "
+            + "at most " * (recipe.schedule == "plateau")
+            + f"{learner.steps:,} steps of {recipe.batch} pictures"
+        )

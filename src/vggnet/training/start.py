@@ -1,0 +1,68 @@
+"""The network that a recipe starts from."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from vggnet.architecture import Architecture, Conv, Dropout, FullyConnected, canonical_name, resolve
+from vggnet.errors import VGGError
+from vggnet.network import Network, create, load, start_from
+from vggnet.network.initialisation import convention_for, copy_layers
+from vggnet.training.recipes import Recipe
+from vggnet.weights import Convention, pretrained
+
+SHAPE = ("width", "blocks", "batch_norm", "hidden")
+
+
+class Start:
+    """Made before the pictures are read, so that a wrong model is refused at once."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        name = canonical_name(recipe.model)
+        has_weights = recipe.pretrained if name else Path(recipe.model).suffix.lower() != ".json"
+        shape: dict[str, Any] = {key: value for key in SHAPE if (value := getattr(recipe, key)) is not None}
+        from_scratch = "to train from scratch, choose the recipe modern or paper"
+        if recipe.pretrained and (not has_weights or (name and name not in pretrained.NAMES)):
+            raise VGGError(f"there are no weights for {recipe.model}: {from_scratch}")
+        if has_weights and (given := [*shape, *["init_from"] * bool(recipe.init_from)]):
+            raise VGGError(f"{given[0]} does not go with the trained weights of {recipe.model}: {from_scratch}")
+        if not has_weights and (recipe.grow or recipe.tune != "all"):
+            raise VGGError(f"{'grow' if recipe.grow else 'tune'} needs trained weights: give a model file")
+        if recipe.hidden and recipe.head == "pooled":
+            raise VGGError("a pooled head has no hidden layers: leave out hidden, or choose the head own")
+        self._trained = load(recipe.model) if has_weights else None
+        self._shallower = load(recipe.init_from) if recipe.init_from else None
+        self.architecture = self._trained.architecture if self._trained else resolve(recipe.model, **shape)
+
+    def network(self, recipe: Recipe, classes: Sequence[str], statistics: Convention) -> Network:
+        """With new weights from PyTorch's generator. `statistics` are those of the training pictures."""
+        assert recipe.size is not None
+        architecture = self.architecture
+        if not architecture.head or (
+            recipe.head == "pooled" and sum(isinstance(x, Conv) for x in architecture.head) > 1
+        ):
+            architecture = _with_pooled_head(architecture)
+        dropout: dict[str, Any] = {} if recipe.dropout is None else {"dropout": recipe.dropout}
+        net = create(architecture, labels=classes, init=recipe.init, size=recipe.size, **dropout)
+        net.convention = convention_for(recipe.init, statistics)
+        if self._shallower:
+            start_from(net, self._shallower)
+        if trained := self._trained:
+            net.convention = trained.convention
+            names = [name for name in net.architecture.names if name in trained.architecture.names]
+            if not self.keeps_output(net):
+                names = [name for name in names if name != getattr(net.architecture.output_conv, "name", None)]
+            copy_layers(net, trained, names)
+        return net
+
+    def keeps_output(self, net: Network) -> bool:
+        """Whether the trained network's output layer serves: its classes and the layers before it are the same."""
+        trained = self._trained
+        return bool(trained and trained.labels == net.labels and trained.architecture.names == net.architecture.names)
+
+
+def _with_pooled_head(architecture: Architecture) -> Architecture:
+    """One linear layer at each position of the last map. Scores are averaged, so that equals pooling first."""
+    head = Dropout("drop", rate=0.0), FullyConnected("fc8", channels=1)
+    return replace(architecture, layers=(*architecture.trunk_layers, *head))

@@ -1,0 +1,63 @@
+"""A network in two parts: the frozen layers, and those that learn."""
+
+from dataclasses import replace
+
+from torch import Tensor, nn
+
+from vggnet.architecture import Architecture, Conv, Dropout
+from vggnet.errors import VGGError
+from vggnet.frozen import freeze
+from vggnet.network import Network
+
+
+def first_tuned(architecture: Architecture, tune: str) -> int:
+    """The index of the first layer that learns."""
+    assert architecture.output_conv
+    parts = {
+        "all": architecture.layers[0],
+        "last-block": (architecture.blocks or [architecture.head])[-1][0],
+        "head": architecture.head[0],
+        "output": architecture.output_conv,
+    }
+    convs = {layer.name: layer for layer in architecture.layers if isinstance(layer, Conv)}
+    if tune not in parts | convs:
+        raise VGGError(f"tune must be one of {', '.join(parts | convs)}, not {tune!r}")
+    index = architecture.index((parts | convs)[tune].name)
+    return index - (index > 0 and isinstance(architecture.layers[index - 1], Dropout))
+
+
+class Tuned(nn.Module):
+    """Scores from what `features` makes of pictures. That is the frozen layers' output, if they run on the engine."""
+
+    def __init__(self, net: Network, tune: str, freeze_statistics: bool, on_engine: bool) -> None:
+        super().__init__()
+        names, first = net.architecture.names, first_tuned(net.architecture, tune)
+        self._fixed = [getattr(net, name) for name in names[:first]]
+        net.requires_grad_(True)
+        for module in self._fixed:
+            module.requires_grad_(False)
+        if freeze_statistics:
+            self._fixed += [module for module in net.modules() if isinstance(module, nn.BatchNorm2d)]
+        self.after = names[first - 1] if first and on_engine else None
+        self._frozen = freeze(_up_to(net, first)) if self.after else None
+        self.net = net
+
+    def train(self, mode: bool = True) -> "Tuned":
+        super().train(mode)
+        for module in self._fixed:
+            module.eval()
+        return self
+
+    def features(self, pictures: Tensor) -> Tensor:
+        return self._frozen.activations(pictures, self.after)[self.after] if self._frozen and self.after else pictures
+
+    def forward(self, features: Tensor) -> Tensor:
+        name = self.net.architecture.score_layer
+        return self.net.activations(features, name, after=self.after)[name].mean(dim=(2, 3))
+
+
+def _up_to(net: Network, end: int) -> Network:
+    model = net.to_model()
+    architecture = replace(model.architecture, layers=model.architecture.layers[:end])
+    tensors = {key: model.tensors[key] for key in architecture.tensor_shapes}
+    return Network.from_model(replace(model, architecture=architecture, tensors=tensors, labels=()))
