@@ -103,13 +103,14 @@ def train(
 def _as_text(result: "Result") -> str:
     best, last = result.best, result.epochs[-1]
     lines = [f"{printable(result.model)}: {len(result.labels):,} classes, learnt from {result.images:,} pictures"]
-    if result.accuracy is None:
+    pictures = f"{result.val_images:,} {'held-out' if result.held_out else 'validation'} pictures"
+    if result.accuracy is not None:
+        lines.append(f"accuracy {result.accuracy:.1%} on {pictures} ({result.protocol})")
+    if best.val_accuracy is None:
         lines.append(f"training accuracy {last.accuracy:.1%} in the last epoch; nothing was held out")
     else:
-        pictures = f"{result.val_images:,} {'held-out' if result.held_out else 'validation'} pictures"
-        lines.append(f"accuracy {result.accuracy:.1%} on {pictures} ({result.protocol})")
         lines.append(
-            f"their centre crops chose epoch {best.epoch} of {last.epoch}, with {best.val_accuracy:.1%}"
+            f"centre crops of the {pictures} chose epoch {best.epoch} of {last.epoch}, with {best.val_accuracy:.1%}"
             + f"; the last had {last.val_accuracy:.1%}" * (best != last)
         )
     return "\n".join(lines)

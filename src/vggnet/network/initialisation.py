@@ -19,11 +19,11 @@ def _he(weight: Tensor) -> None:
 
 
 def _near_identity(weight: Tensor) -> None:
-    """Half of He's weights, plus filters that pass each channel on."""
+    """Filters that pass each channel on give 80% of the output's variance, and He's weights the rest."""
     _he(weight)
     outputs, inputs, side, _ = weight.shape
     if outputs >= inputs > 3 and side % 2:
-        weight.mul_(0.5)[:, :, side // 2, side // 2].diagonal().add_(1)
+        weight.mul_(0.2**0.5)[:, :, side // 2, side // 2].diagonal().add_(0.8**0.5)
 
 
 SCHEMES: dict[str, Callable[[Tensor], object]] = {

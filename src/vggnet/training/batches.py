@@ -46,7 +46,6 @@ class Batches:
     def __init__(self, job: Job, stage: int, architecture: Architecture) -> None:
         recipe = job.recipe
         self._job, self._stage, self.seed = job, recipe.stages[stage - 1], (recipe.seed, stage)
-        self._classes = {label: index for index, label in enumerate(job.data.classes)}
         self._micro_batch = recipe.micro_batch or _fitting(architecture)
         self._augmentation = Augmentation(
             architecture.size, self._stage.scales, recipe.padding, recipe.colour_shift, job.survey.covariance
@@ -74,15 +73,15 @@ class Batches:
 
     def _batch(self, views: Sequence[tuple[Example, Crop | int]], shifts: Floats) -> Batch:
         pixels = np.stack(self._job.reader.map(self._view, views))
-        classes = torch.tensor([self._classes[example.label] for example, _ in views], device="cpu")
+        classes = torch.tensor([self._job.data.indices[example.label] for example, _ in views], device="cpu")
         return Batch(torch.from_numpy(pixels), torch.from_numpy(shifts), classes)
 
     def _view(self, view: tuple[Example, Crop | int]) -> Pixels:
         (path, _), crop = view
         try:
             if isinstance(crop, int):
-                return images.centre_crop(self._job.reader.rescaled(path, crop), self._augmentation.size).copy()
-            return self._augmentation.cut(self._job.reader.rescaled(path, crop.scale), crop)
+                return images.centre_crop(self._job.reader.read(path, crop), self._augmentation.size).copy()
+            return self._augmentation.cut(self._job.reader.read(path, crop.scale), crop)
         except PictureError as error:
             raise VGGError(f"{path} can no longer be read ({error}): put it back, and the run can go on") from error
 

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
@@ -50,6 +51,10 @@ class Data:
         held = _hold_out(train, holdout, seed)
         return cls(folder, classes, [example for example in train if example not in held], sorted(held), True, strays)
 
+    @cached_property
+    def indices(self) -> dict[str, int]:
+        return {label: index for index, label in enumerate(self.classes)}
+
     @property
     def summary(self) -> str:
         val = f"{len(self.val):,}{' held out' * self.held_out}" if self.val else "none"
@@ -79,13 +84,17 @@ class Data:
         return digest.hexdigest()
 
 
+def by_class(examples: list[Example]) -> list[list[Example]]:
+    groups = defaultdict(list)
+    for example in examples:
+        groups[example.label].append(example)
+    return list(groups.values())
+
+
 def _hold_out(examples: list[Example], share: float, seed: int) -> set[Example]:
     """That share of each class, which keeps at least one picture."""
-    by_class = defaultdict(list)
-    for example in examples:
-        by_class[example.label].append(example)
     generator, held = np.random.default_rng(seed), set()
-    for members in by_class.values() if share else ():
+    for members in by_class(examples) if share else ():
         count = min(max(1, round(share * len(members))), len(members) - 1, MOST_HELD_OUT_A_CLASS)
         held |= {members[i] for i in generator.permutation(len(members))[:count]}
     return held

@@ -37,11 +37,13 @@ class Loop:
         self._board = Board(self.folder.path, self.position.total_steps)
         self._began = time.monotonic() - self.position.seconds
 
-    def begin(self, base: str) -> None:
+    def begin(self, base: str, resumes: bool) -> None:
         """The checkpoint comes first, since it marks the folder's files as those of an unfinished run."""
         recipe, data = self.job.recipe, self.job.data
-        self.folder.clear(needed=(recipe.model, recipe.init_from))
-        self._save({})
+        self.folder.clear_drafts()
+        if not resumes:
+            self.folder.clear(needed=(recipe.model, recipe.init_from))
+            self._write_checkpoint({})
         recipe_file.write(base, recipe, self.folder.recipe)
         if data.held_out and data.val:
             self.folder.write_held_out([data.name(example.path) for example in data.val])
@@ -61,11 +63,14 @@ class Loop:
                     pass
         self.job.team.lead(self._finish)
 
-    def _save(self, optimiser_state: dict[str, Tensor]) -> None:
+    def _save(self, learner: Learner) -> None:
+        self._write_history()
+        self._write_checkpoint(learner.optimisers.state())
+
+    def _write_checkpoint(self, optimiser_state: dict[str, Tensor]) -> None:
         self.position.seconds = time.monotonic() - self._began
         checkpoint = Checkpoint(self.identity, self.job.survey, self.position, self.net.state_dict(), optimiser_state)
         checkpoint.write(self.folder.checkpoint)
-        self._write_history()
         self._saved_at = time.monotonic()
 
     def _steps(self, learner: Learner, interrupted: Event) -> Iterator[None]:
@@ -84,7 +89,7 @@ class Loop:
             if position.step % learner.steps_an_epoch == 0:
                 self._end_epoch(learner)
             if saves or stops:
-                team.lead(lambda: self._save(learner.optimisers.state()))
+                team.lead(lambda: self._save(learner))
             if stops:
                 self.say(f"stopped after step {position.total_steps:,}: the same command goes on from there")
                 raise KeyboardInterrupt
@@ -122,9 +127,8 @@ class Loop:
 
     def _write_history(self) -> None:
         self._board.flush()
-        if self.position.epochs:
-            title = f"{self.net.architecture.name} on {len(self.job.data.train):,} pictures"
-            self.folder.write_history(self.position.epochs, title)
+        title = f"{self.net.architecture.name} on {len(self.job.data.train):,} pictures"
+        self.folder.write_history(self.position.epochs, title)
 
     def _introduction(self, learner: Learner) -> str:
         recipe, number = self.job.recipe, self.position.stage

@@ -1,10 +1,10 @@
 """A first look at the training pictures through a trained network."""
 
-from collections import defaultdict
+import warnings
+from math import ceil
 
 import numpy as np
 import torch
-from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 
 from vggnet.datasets import Example
@@ -12,6 +12,7 @@ from vggnet.frozen import freeze
 from vggnet.network import Network
 from vggnet.tracking import Tracker
 from vggnet.training.batches import Batches, ahead
+from vggnet.training.data import by_class
 from vggnet.training.job import Job
 
 ENOUGH_PICTURES = 1000
@@ -26,6 +27,8 @@ def fit_output(net: Network, job: Job, progress: Tracker) -> None:
 
     A random one would spoil the trained layers with its first gradients (Kumar et al., arXiv 2202.10054).
     """
+    from sklearn.linear_model import LogisticRegression  # which takes a second that other recipes can spare
+
     architecture, team, sample = net.eval().architecture, job.team, _sample(job)
     assert architecture.output_conv
     output = getattr(net, architecture.output_conv.name)
@@ -38,7 +41,8 @@ def fit_output(net: Network, job: Job, progress: Tracker) -> None:
 
     length = np.linalg.norm(features, axis=1).mean() or 1
     regression = LogisticRegression(C=PENALTY, max_iter=1000)
-    regression.fit(features / length, [example.label for example in sample])
+    with warnings.catch_warnings(action="ignore"):  # a rough fit will do, since training goes on from it
+        regression.fit(features / length, [job.data.indices[example.label] for example in sample])
     weight, bias = regression.coef_ / length, regression.intercept_
     if len(weight) == 1:  # two classes get one score, which is their difference
         weight, bias = np.vstack([-weight, weight]) / 2, np.hstack([-bias, bias]) / 2
@@ -54,8 +58,5 @@ def typical_pictures(net: Network, job: Job) -> Tensor:
 
 def _sample(job: Job) -> list[Example]:
     """Spread evenly over each class."""
-    by_class = defaultdict(list)
-    for example in job.data.train:
-        by_class[example.label].append(example)
-    most = max(FEWEST_A_CLASS, ENOUGH_PICTURES // len(by_class))
-    return [example for members in by_class.values() for example in members[:: -(-len(members) // most)]]
+    most = max(FEWEST_A_CLASS, ENOUGH_PICTURES // len(job.data.classes))
+    return [example for members in by_class(job.data.train) for example in members[:: ceil(len(members) / most)]]

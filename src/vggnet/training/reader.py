@@ -22,29 +22,26 @@ class Reader:
     def __init__(self, threads: int) -> None:
         self._threads = threads
         self._kept: dict[Path, Pixels] = {}
-        self._kept_bytes = 0
-        self._streamed: set[Path] = set()
+        self.kept_bytes = 0
+        self._decodes_much = True
 
-    def whole(self, path: Path) -> Pixels:
-        """At its own size."""
-        pixels = np.asarray(images.read(path))
-        if pixels.size <= LARGEST_KEPT and self._kept_bytes < MOST_KEPT_BYTES:
+    def read(self, path: Path, shorter_side: int | None = None) -> Pixels:
+        """Rescaled, or at its own size."""
+        kept = self._kept.get(path)
+        if kept is not None and min(kept.shape[:2]) == shorter_side:
+            return kept
+        pixels = np.asarray(images.read(path, shorter_side))
+        growth = pixels.size - (0 if kept is None else kept.size)
+        if pixels.size <= LARGEST_KEPT and self.kept_bytes + growth <= MOST_KEPT_BYTES:
             self._kept[path] = pixels
-            self._kept_bytes += pixels.size
-        else:
-            self._streamed.add(path)
+            self.kept_bytes += growth
+        if shorter_side or pixels.size > LARGEST_KEPT:
+            self._decodes_much = True
         return pixels
 
-    def rescaled(self, path: Path, shorter_side: int) -> Pixels:
-        if path not in self._kept and path not in self._streamed:
-            self.whole(path)
-        pixels = self._kept.get(path)
-        if pixels is not None and min(pixels.shape[:2]) == shorter_side:
-            return pixels
-        return np.asarray(images.read(path if pixels is None else pixels, shorter_side))
-
     def map(self, work: Callable[[T], R], items: Sequence[T]) -> list[R]:
-        """In the same order. Only decoding large pictures gains from threads: the rest holds the interpreter's lock."""
-        if not self._streamed:
-            return list(map(work, items))
-        return in_parallel([partial(work, item) for item in items], self._threads)
+        """On several threads, unless the last call had little to decode: the rest holds the interpreter's lock."""
+        parallel, self._decodes_much = self._decodes_much, False
+        return (
+            in_parallel([partial(work, item) for item in items], self._threads) if parallel else list(map(work, items))
+        )

@@ -152,7 +152,9 @@ RECIPES = {
         warmup=0.15,
         stages=(Stage((224, 320)),),
     ),
-    "paper": Recipe(stages=(Stage((256,)), Stage((384,), lr_factor=0.1), Stage((256, 512), lr_factor=0.1))),
+    "paper": Recipe(
+        dropout=0.5, stages=(Stage((256,)), Stage((384,), lr_factor=0.1), Stage((256, 512), lr_factor=0.1))
+    ),
     "modern": Recipe(
         batch_norm=True,
         head="pooled",

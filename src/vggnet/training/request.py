@@ -61,7 +61,10 @@ class Request:
         size = draft.size or model_size
         recipe = recipe.at_size(size)
         if self.base == "modern":
-            recipe = replace(recipe, batch=min(recipe.batch, max(SMALLEST_BATCH, pictures // FEWEST_STEPS_AN_EPOCH)))
+            batch = self.settings.get(
+                "batch", max(SMALLEST_BATCH, min(recipe.batch, pictures // FEWEST_STEPS_AN_EPOCH))
+            )
+            recipe = replace(recipe, batch=batch, lr=round(recipe.lr * min(1, batch / recipe.batch) ** 0.5, 4))
             if size < PAPER_SIZE:  # a small picture has no pixels to spare, so it is shifted whole
                 recipe = replace(recipe, padding=size // 16, stages=(Stage((size,)),))
         recipe = replace(recipe, **self.settings)

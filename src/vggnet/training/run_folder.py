@@ -29,6 +29,7 @@ class RunFolder:
         self.recipe, self.held_out = path / "recipe.toml", path / "held_out.txt"
         self.history, self.curves = path / "history.csv", path / "curves.png"
         self._lock = FileLock(path / ".lock", timeout=0)
+        self._epochs_written = 0
 
     def best(self, stage: int) -> Path:
         return self.path / f"stage{stage}.safetensors"
@@ -71,7 +72,6 @@ class RunFolder:
         records = self._records()
         if lost := {path.resolve() for path in records} & {Path(path).resolve() for path in needed if path}:
             raise VGGError(f"starting again in {self.path} would remove {min(lost)}: choose another folder")
-        self.clear_drafts()
         for path in (self.checkpoint, *records):
             path.unlink(missing_ok=True)
 
@@ -84,6 +84,9 @@ class RunFolder:
             draft.write_text("".join(f"{name}\n" for name in names), "utf-8", "surrogateescape")
 
     def write_history(self, epochs: Sequence[Epoch], title: str) -> None:
+        if len(epochs) == self._epochs_written:
+            return
+        self._epochs_written = len(epochs)
         with replacing(self.history) as draft, draft.open("w", newline="") as file:
             csv.writer(file).writerows([Epoch._fields, *epochs])
         plots.save(curves(epochs, title), self.curves)

@@ -109,9 +109,9 @@ def train(
         say(data.summary + (f"; going on after step {saved.position.total_steps:,}" if saved else ""))
         net = _network(start, job, saved, progress)
         loop = Loop(net, job, run, identity, saved.position if saved else Position(), checkpoint_seconds, progress, say)
-        team.lead(run.clear_drafts if saved else lambda: loop.begin(request.base))
+        team.lead(lambda: loop.begin(request.base, resumes=saved is not None))
         loop.run(saved.optimiser if saved else {})
-        accuracy = _accuracy(run.model, data, threads, progress) if team.leads else None
+        accuracy = _accuracy(run.model, data, threads, progress, say) if team.leads else None
     counts = len(data.train), len(data.val), data.held_out
     epochs, kept = loop.position.epochs, best(loop.position.stage_epochs)
     protocol = fitted.test_protocol(fitted.stages[-1])
@@ -126,8 +126,10 @@ def _own_torch(threads: int | None, device: torch.device) -> Iterator[None]:
     try:
         with torch.random.fork_rng([device] * (device.type == "cuda")), torch.enable_grad():
             yield
-    except torch.OutOfMemoryError as error:
-        raise VGGError(f"{device} has too little memory: go on with a smaller --micro-batch") from error
+    except RuntimeError as error:
+        if isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
+            raise VGGError(f"{device} has too little memory: use a smaller --micro-batch, or network") from error
+        raise
     finally:
         torch.set_num_threads(usual)
 
@@ -158,10 +160,17 @@ def _network(start: Start, job: Job, saved: Checkpoint | None, progress: Tracker
     return net
 
 
-def _accuracy(model: Path, data: Data, threads: int | None, progress: Tracker) -> float | None:
+def _accuracy(
+    model: Path, data: Data, threads: int | None, progress: Tracker, say: Callable[[str], None]
+) -> float | None:
     """As `evaluate` measures it."""
     if not data.val:
         return None
-    answers = Classifier(model, threads=threads).each((example.path for example in data.val), top=1)
+    try:
+        classifier = Classifier(model, threads=threads)
+    except VGGError as error:  # a layer that the engine lacks, which takes nothing from the finished run
+        say(f"{model} is written, but not scored: {error}")
+        return None
+    answers = classifier.each((example.path for example in data.val), top=1)
     pairs = zip(data.val, progress(answers, total=len(data.val), unit=" pictures"), strict=True)
     return fmean(isinstance(top, list) and top[0].label == example.label for example, (_, top) in pairs)

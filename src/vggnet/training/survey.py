@@ -42,7 +42,7 @@ def survey(data: Data, reader: Reader, team: Team, progress: Tracker) -> Survey:
 
     def look(path: Path) -> tuple[int, Pixels] | str:
         try:
-            pixels = reader.whole(path)
+            pixels = reader.read(path)
         except PictureError as error:
             return str(error)
         height, width = pixels.shape[:2]

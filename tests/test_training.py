@@ -1,0 +1,280 @@
+"""Whole runs, on small networks and coloured noise."""
+
+import csv
+import errno
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import load_file, save_file
+from support import python, random_net, relative_error, rescaled, vgg, write_noise
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.nn.functional import cross_entropy
+
+import vggnet
+from vggnet.training import checkpoint
+
+COLOURS = {"red": (200, 60, 60), "green": (60, 200, 60), "$[blue]$": (60, 60, 200)}
+TINY = {"model": "vgg11", "width": 1 / 16, "size": 32, "batch": 8, "epochs": 3, "threads": 1}
+
+
+def flags(settings):
+    return [text for key, value in settings.items() for text in (f"--{key.replace('_', '-')}", str(value))]
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("data")
+    for shift, (name, colour) in enumerate(COLOURS.items()):
+        for i in range(11):
+            write_noise(folder / ("train" if i < 8 else "val") / name / f"{i}.png", 20 * shift + i, colour, (32, 32))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    path = tmp_path_factory.mktemp("base") / "base.safetensors"
+    vggnet.save(random_net("vgg11_bn", width=1 / 8, size=32, classes=4), path)
+    return path
+
+
+def weights(run):
+    return load_file(run / "model.safetensors")
+
+
+def assert_same_weights(run, other, tolerance=0):
+    for key, tensor in weights(other).items():
+        assert relative_error(weights(run)[key], tensor) <= tolerance, key
+
+
+def stop_after(steps):
+    """A tracker that presses Ctrl-C once."""
+    left = [steps]
+
+    def track(items, *, total, unit=""):
+        for item in items:
+            left[0] -= unit == " steps"
+            if left[0] == 0 and unit == " steps":
+                signal.raise_signal(signal.SIGINT)
+            yield item
+
+    return track
+
+
+def test_steps_equal_a_plain_pytorch_loop(data, tmp_path):
+    start = random_net(width=1 / 8, size=32, labels=sorted(COLOURS), dropout=0)
+    vggnet.save(start, tmp_path / "start")
+    plain = {"flip": False, "colour_shift": 0, "scales": 32, "epochs": 4, "holdout": 0, "micro_batch": 7}
+    result = vggnet.train(data / "train", tmp_path / "run", "paper", model=tmp_path / "start", patience=9, **plain)
+
+    paths = sorted(data.glob("train/*/*"))
+    x = torch.stack([rescaled(path, 32) for path in paths])
+    y = torch.tensor([sorted(COLOURS).index(path.parent.name) for path in paths])
+    optimiser = torch.optim.SGD(start.requires_grad_().parameters(), 0.01, 0.9, weight_decay=5e-4)
+    for epoch in result.epochs:
+        optimiser.zero_grad()
+        (loss := cross_entropy(start(x), y)).backward()
+        optimiser.step()
+        assert epoch.loss == pytest.approx(loss.item(), rel=1e-4)
+    for key, tensor in start.state_dict().items():
+        assert relative_error(weights(tmp_path / "run")[key], tensor) < 1e-4
+
+
+def test_the_paper_runs_three_stages_with_three_drops_each(data, tmp_path):
+    result = vggnet.train(data, tmp_path, "paper", **TINY | {"size": 224, "epochs": 30, "batch": 24}, patience=1)
+    for stage, (first, scale) in enumerate([(1e-2, 256), (1e-3, 384), (1e-3, 384)], 1):
+        rates = dict.fromkeys(epoch.lr for epoch in result.epochs if epoch.stage == stage)
+        assert list(rates) == pytest.approx([first, first / 10, first / 100, first / 1000])
+        net = vggnet.load(tmp_path / f"stage{stage}.safetensors" if stage < 3 else result.model)
+        assert (str(net.protocol), net.drop6.p) == (f"dense, Q = {scale}, mirrored", 0.5)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_plain_vgg19_learns_random_labels(tmp_path, seed):
+    for i, squares in enumerate(np.random.default_rng(0).integers(256, size=(32, 4, 4, 3))):
+        write_noise(tmp_path / "data" / str(i % 4) / f"{i}.png", i, squares.repeat(8, 0).repeat(8, 1), (32, 32))
+    settings = TINY | {"model": "vgg19", "batch_norm": False, "width": 1 / 8, "batch": 32, "epochs": 40, "seed": seed}
+    vggnet.train(tmp_path / "data", tmp_path / "run", "modern", holdout=0, padding=0, flip=False, **settings)
+    assert vggnet.evaluate(tmp_path / "data", tmp_path / "run/model.safetensors").top1_error == 0
+
+
+def test_the_command_from_folder_to_files(data, tmp_path):
+    folder, run = shutil.copytree(data / "train", tmp_path / "photos"), tmp_path / "run"
+    (folder / "red/notes\x1b.txt").write_text("not a picture")
+    (folder / "red/broken.jpg").write_bytes(b"\xff\xd8\xff")
+    (folder / "empty").mkdir()
+    Image.new("RGB", (1, 4000)).save(folder / "red/rule.png")
+    Image.new("I;16", (30, 50), 30000).save(folder / "red/grey.png")
+    command = ["train", folder, "--out", run, "--recipe", "modern", *flags(TINY | {"holdout": 0.25, "epochs": 8})]
+    done = vgg(*command, "--json")
+    assert done.returncode == 1
+    before_work = done.stderr.partition("epoch 1")[0]
+    assert all(name in before_work for name in (r"notes\x1b.txt", "broken.jpg", "empty", "rule.png: too thin"))
+    summary = json.loads(done.stdout)
+    assert (summary["labels"], summary["images"] + summary["val_images"]) == (sorted(COLOURS), 25)
+    assert len((run / "held_out.txt").read_text().splitlines()) == summary["val_images"]
+    assert vggnet.evaluate(data, run / "model.safetensors").top1_error == 0
+
+    with (run / "history.csv").open() as file:
+        assert [float(row["loss"]) for row in csv.DictReader(file)] == [epoch["loss"] for epoch in summary["epochs"]]
+    logged = EventAccumulator(str(run)).Reload().Scalars("val/loss")
+    assert [event.value for event in logged] == pytest.approx([epoch["val_loss"] for epoch in summary["epochs"]])
+    assert np.ptp(Image.open(run / "curves.png")) > 0
+    assert {path.name for path in run.glob("*.safetensors")} == {"model.safetensors"}
+
+    vggnet.train(folder, tmp_path / "again", run / "recipe.toml", threads=1)
+    assert_same_weights(tmp_path / "again", run)
+    with pytest.raises(vggnet.VGGError, match="exists: choose another folder, or add --overwrite"):
+        vggnet.train(folder, run, run / "recipe.toml")
+
+
+def test_the_best_epoch_is_kept(data, tmp_path):
+    folder = shutil.copytree(data, tmp_path / "data")
+    for old, new in [("red", "was red"), ("green", "red"), ("was red", "green")]:  # so that learning does harm
+        (folder / "val" / old).rename(folder / "val" / new)
+    result = vggnet.train(folder, tmp_path / "run", "modern", **TINY | {"epochs": 8})
+    assert result.best != result.epochs[-1]
+    assert result.accuracy == result.best.val_accuracy == max(epoch.val_accuracy for epoch in result.epochs)
+    paths = sorted(folder.glob("val/*/*"))
+    scores = vggnet.load(result.model)(torch.stack([rescaled(path, 32) for path in paths]))
+    loss = cross_entropy(scores, torch.tensor([result.labels.index(path.parent.name) for path in paths]))
+    assert loss.item() == pytest.approx(result.best.val_loss, rel=1e-4)
+
+
+def test_fine_tuning_changes_only_the_tuned_layers_with_or_without_the_engine(data, base, tmp_path):
+    for name, accelerate in {"engine": True, "plain": False}.items():
+        result = vggnet.train(data, tmp_path / name, model=base, head="pooled", epochs=2, accelerate=accelerate)
+        assert result.accuracy == 1
+    assert_same_weights(tmp_path / "engine", tmp_path / "plain", 1e-2)
+    before, after = load_file(base), weights(tmp_path / "engine")
+    changed = {key for key, tensor in after.items() if not tensor.equal(before[key])}
+    tuned = ("conv5_1", "bn5_1", "conv5_2", "bn5_2", "fc8")
+    assert changed == {f"{layer}.{role}" for layer in tuned for role in ("weight", "bias")}
+
+
+def test_two_classes_are_probed_the_right_way_round(data, base, tmp_path):
+    folder = shutil.copytree(data, tmp_path / "data", ignore=shutil.ignore_patterns("green"))
+    assert vggnet.train(folder, tmp_path / "run", model=base, tune="output", lr=1e-9, epochs=1).accuracy == 1
+
+
+def test_staged_and_grown_starts(data, tmp_path):
+    shallow = vggnet.train(data, tmp_path / "a", "paper", **TINY, scales=32, init="paper").model
+    still = {"scales": 32, "lr": 1e-12, "epochs": 1}
+    deep = vggnet.load(
+        vggnet.train(data, tmp_path / "e", "paper", **TINY | still | {"model": "E"}, init_from=shallow).model
+    )
+    grown = vggnet.load(vggnet.train(data, tmp_path / "g", model=shallow, grow="E", **still).model)
+    net, x = vggnet.load(shallow), torch.rand(2, 3, 32, 32)
+    assert deep.convention == net.convention and net.convention.std == (1 / 255,) * 3
+    assert relative_error(deep.conv3_2.weight, net.conv3_2.weight) < 1e-6
+    assert grown.architecture.names == deep.architecture.names
+    assert relative_error(grown(x), net(x)) < 1e-5
+
+
+@pytest.mark.parametrize("recipe", ["modern", "paper", "finetune"])
+def test_ctrl_c_and_the_same_call_give_the_same_weights(data, base, tmp_path, recipe):
+    settings = {"model": base, "batch": 8, "epochs": 3, "optimiser": "adamw"} if recipe == "finetune" else TINY
+    whole = vggnet.train(data, tmp_path / "whole", recipe, **settings)
+    for steps in (3, 4) if recipe != "paper" else (8, 4):  # within an epoch, and at the end of a stage
+        with pytest.raises(KeyboardInterrupt):
+            vggnet.train(data, tmp_path / "run", recipe, progress=stop_after(steps), **settings)
+    with pytest.raises(vggnet.VGGError, match="differs in its lr"):
+        vggnet.train(data, tmp_path / "run", recipe, lr=0.123, **settings)
+    resumed = vggnet.train(data, tmp_path / "run", recipe, **settings)
+    assert_same_weights(tmp_path / "run", tmp_path / "whole")
+    assert [e._replace(seconds=0) for e in resumed.epochs] == [e._replace(seconds=0) for e in whole.epochs]
+    logged = EventAccumulator(str(tmp_path / "run")).Reload().Scalars("train/loss")
+    assert [event.step for event in logged] == list(range(1, whole.epochs[-1].step + 1))
+
+
+def test_a_killed_run_goes_on(data, tmp_path):
+    settings, run = TINY | {"epochs": 12, "dropout": 0.2}, tmp_path / "run"
+    command = ["-m", "vggnet", "train", data, "--out", run, "--recipe", "modern", "--checkpoint-seconds", "0"]
+    with subprocess.Popen([sys.executable, *command, *flags(settings)], stderr=subprocess.DEVNULL) as process:
+        while process.poll() is None and not (run / "history.csv").exists():
+            time.sleep(0.01)
+        with pytest.raises(vggnet.VGGError, match="another process is training"):
+            vggnet.train(data, run, "modern", **settings)
+        process.kill()
+    (run / f".{'0' * 32}.safetensors").touch()
+    lines = []
+    vggnet.train(data, run, "modern", say=lines.append, **settings)
+    assert re.search("going on after step [1-9]", lines[0])
+    vggnet.train(data, tmp_path / "whole", "modern", **settings)
+    assert_same_weights(run, tmp_path / "whole")
+    assert not list(run.glob(".*.safetensors"))
+
+
+def test_a_full_disk_leaves_a_run_that_goes_on(data, tmp_path, monkeypatch):
+    writes = iter(range(99))
+
+    def fill_up(tensors, path, metadata):
+        save_file(tensors, path, metadata)
+        if next(writes) == 2:
+            os.truncate(path, 100)
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(checkpoint, "save_file", fill_up)
+    with pytest.raises(vggnet.VGGError, match="No space left"):
+        vggnet.train(data, tmp_path / "run", "modern", checkpoint_seconds=0, **TINY)
+    for name in ("run", "whole"):
+        vggnet.train(data, tmp_path / name, "modern", **TINY)
+    assert_same_weights(tmp_path / "run", tmp_path / "whole")
+
+
+def test_a_changed_folder_or_checkpoint_is_not_resumed(data, tmp_path):
+    folder, saved = shutil.copytree(data, tmp_path / "data"), tmp_path / "run/checkpoint.safetensors"
+    with pytest.raises(KeyboardInterrupt):
+        vggnet.train(folder, saved.parent, "modern", progress=stop_after(1), **TINY)
+    write_noise(folder / "train/red/new.png")
+    with pytest.raises(vggnet.VGGError, match="differs in its set of pictures"):
+        vggnet.train(folder, saved.parent, "modern", **TINY)
+    for content, cause in [(b'version\\": 2', "format version 2"), (b'versio_\\": 1', "damaged")]:
+        saved.write_bytes(re.sub(rb'version\\": \d', lambda _: content, saved.read_bytes()))  # noqa: B023
+        with pytest.raises(vggnet.VGGError, match=cause):
+            vggnet.train(data, saved.parent, "modern", **TINY)
+
+
+def test_two_processes_equal_one(data, tmp_path):
+    settings = TINY | {"dropout": 0, "batch": 7, "micro_batch": 2, "width": 1 / 8, "epochs": 2}
+    launch = ["-m", "torch.distributed.run", "--nproc-per-node", 2, "--standalone", "--local-addr", "127.0.0.1"]
+    command = ["-m", "vggnet", "train", data, "--out", tmp_path / "two", "--recipe", "paper", "--json"]
+    done = python(*launch, *command, *flags(settings))
+    assert done.returncode == 0, done.stderr
+    one = vggnet.train(data, tmp_path / "one", "paper", **settings | {"micro_batch": 7})
+    assert_same_weights(tmp_path / "two", tmp_path / "one", 1e-4)
+    losses = [epoch["val_loss"] for epoch in json.loads(done.stdout)["epochs"]]
+    assert losses == pytest.approx([epoch.val_loss for epoch in one.epochs], rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "settings", "cause"),
+    [
+        ("paper", TINY | {"lr": 1e4}, r"diverged.*--lr 1e\+03"),
+        ("finetune", {"model": "vgg16_c"}, "no weights for vgg16_c"),
+        ("finetune", {"width": 0.5}, "width does not go with the trained weights"),
+        ("modern", TINY | {"tune": "head"}, "tune needs trained weights"),
+        ("modern", TINY | {"scales": 20}, "too small for crops of 32"),
+        ("modern", TINY | {"device": "cuda:99"}, "no device 'cuda:99'"),
+        ("modern", TINY | {"epoch": 1}, "epoch is not an option"),
+        ("newest", {}, "neither a TOML file nor a recipe"),
+    ],
+)
+def test_mistakes_are_explained(data, tmp_path, recipe, settings, cause):
+    with pytest.raises(vggnet.VGGError, match=cause):
+        vggnet.train(data, tmp_path, recipe, **settings)
+    assert not (tmp_path / "model.safetensors").exists()
+
+
+def test_an_option_that_the_svm_would_ignore_is_refused(data, tmp_path):
+    done = vgg("train", data, "--out", tmp_path, "--recipe", "svm", "--epochs", 3)
+    assert (done.returncode, done.stderr) == (2, "vgg: --epochs does not go with the recipe svm\n")
