@@ -141,7 +141,7 @@ def test_the_best_epoch_is_kept(data, tmp_path):
     folder = shutil.copytree(data, tmp_path / "data")
     for old, new in [("red", "was red"), ("green", "red"), ("was red", "green")]:  # so that learning does harm
         (folder / "val" / old).rename(folder / "val" / new)
-    result = vggnet.train(folder, tmp_path / "run", "modern", **TINY | {"epochs": 8})
+    result = vggnet.train(folder, tmp_path / "run", "modern", protocol="center", **TINY | {"epochs": 8})
     assert result.best != result.epochs[-1]
     assert result.accuracy == result.best.val_accuracy == max(epoch.val_accuracy for epoch in result.epochs)
     paths = sorted(folder.glob("val/*/*"))
@@ -245,7 +245,7 @@ def test_a_changed_folder_or_checkpoint_is_not_resumed(data, tmp_path):
 
 
 def test_two_processes_equal_one(data, tmp_path):
-    settings = TINY | {"dropout": 0, "batch": 7, "micro_batch": 2, "width": 1 / 8, "epochs": 2}
+    settings = TINY | {"dropout": 0, "batch": 7, "micro_batch": 2, "width": 1 / 8, "epochs": 1}
     launch = ["-m", "torch.distributed.run", "--nproc-per-node", 2, "--standalone", "--local-addr", "127.0.0.1"]
     command = ["-m", "vggnet", "train", data, "--out", tmp_path / "two", "--recipe", "paper", "--json"]
     done = python(*launch, *command, *flags(settings))

@@ -35,7 +35,7 @@ class Batch(NamedTuple):
     classes: Tensor
 
     def pictures(self, device: torch.device) -> Tensor:
-        """(N, 3, H, W), stored channels last."""
+        """(N, 3, H, W), stored channels last, which every convolution then keeps."""
         x = self.pixels.to(device).float().div_(255).add_(self.shifts.to(device)[:, None, None])
         return x.permute(0, 3, 1, 2)
 

@@ -87,9 +87,7 @@ class Optimisers:
         for key, saved in state.items():
             name, role = key.split("/")
             parameter = self._parameters[name]
-            # Fused steps take a parameter and its state as flat memory, so the two must be laid out alike.
-            tensor = torch.empty_like(parameter if saved.ndim else saved, device=parameter.device)
-            self._state_of(parameter)[role] = tensor.copy_(saved)
+            self._state_of(parameter)[role] = saved.to(parameter.device, copy=True)
 
     def _state_of(self, parameter: Tensor) -> dict[str, Tensor]:
         owner = next(part for part in self._parts if any(parameter is own for own in part.param_groups[0]["params"]))

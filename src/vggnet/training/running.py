@@ -154,7 +154,7 @@ def _network(start: Start, job: Job, saved: Checkpoint | None, progress: Tracker
         first_tuned(net.architecture, stage.tune or recipe.tune)  # refused now, and not when its stage comes
     if saved:
         net.load_state_dict(saved.weights)
-    net.to(job.team.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    net.to(job.team.device)
     if fits_output:
         fit_output(net, job, progress)
     return net
