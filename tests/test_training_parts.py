@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from scipy import stats
 from support import relative_error, write_noise
 
@@ -84,10 +85,27 @@ def test_two_epochs_show_each_picture_both_ways_round(tmp_path):
     job = job_on(tmp_path, recipe, [(32, 32)] * 4 + [(128, 128)] * 4)
     batches = Batches(job, 1, vggnet.create("A", size=32, width=1 / 16).architecture)
     parts = [part for step in range(4) for part in batches.training(step)]
-    seen = [(x.tobytes(), int(y)) for part in parts for x, y in zip(part.pixels.numpy(), part.classes, strict=True)]
+    seen = [
+        (x.tobytes(), int(y.argmax())) for part in parts for x, y in zip(part.pixels.numpy(), part.targets, strict=True)
+    ]
     pictures = [(np.asarray(images.read(path, 32)), "ab".index(label)) for path, label in job.data.train]
     assert sorted(seen) == sorted((x[:, ::way].tobytes(), y) for x, y in pictures for way in (1, -1))
     assert job.reader.kept_bytes == 8 * 32 * 32 * 3
+
+
+def test_cutmix_shares_targets_by_area_however_the_batch_is_split(tmp_path):
+    for i in range(7):
+        (tmp_path / str(i)).mkdir()
+        Image.new("RGB", (32, 32), (i, 0, 0)).save(tmp_path / f"{i}/plain.png")
+    job = job_on(tmp_path, replace(PAPER, batch=7, cutmix=True, stages=(Stage((32,)),)), [])
+    architecture = vggnet.create("A", size=32, width=1 / 16).architecture
+    (whole,) = Batches(job, 1, architecture).training(0)
+    areas = torch.stack([(whole.pixels[..., 0] == i).float().mean((1, 2)) for i in range(7)], 1)
+    torch.testing.assert_close(whole.targets, areas)
+    assert 7 < areas.count_nonzero() <= 13
+    teams = [Team(ALONE.device, rank, 2) for rank in range(2)]
+    halves = [part for team in teams for part in Batches(replace(job, team=team), 1, architecture).training(0)]
+    assert torch.cat([half.pixels for half in halves]).equal(whole.pixels)
 
 
 def test_memory_for_pictures_is_bounded(tmp_path, monkeypatch):

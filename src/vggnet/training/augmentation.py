@@ -1,4 +1,4 @@
-"""Section 3.1's random views: a scale, a crop, a flip and AlexNet's colour shift."""
+"""Section 3.1's random views: a scale, a crop, a flip and AlexNet's colour shift. Also CutMix."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -50,6 +50,14 @@ class Augmentation:
         top, left = self.corner(crop, height, width)
         rows, columns = _reflected(top, self.size, height), _reflected(left, self.size, width)
         return pixels.take(rows, 0).take(columns[::-1] if crop.mirrored else columns, 1)
+
+
+def trade_strips(crops: Pixels, targets: Floats, widths: Sequence[int]) -> None:
+    """CutMix (Yun et al., arXiv 1905.04899), in place: each pair trades its left strips, and as much of its targets."""
+    for first, width in zip(range(0, len(crops) - 1, 2), widths, strict=False):
+        pair = slice(first, first + 2)
+        crops[pair, :, :width] = crops[pair, :, :width][::-1]
+        targets[pair] += width / crops.shape[2] * (targets[pair][::-1] - targets[pair])
 
 
 @lru_cache(maxsize=1024)

@@ -16,7 +16,7 @@ from vggnet.architecture import Architecture
 from vggnet.datasets import Example
 from vggnet.errors import PictureError, VGGError
 from vggnet.protocols import Pixels
-from vggnet.training.augmentation import Augmentation, Crop
+from vggnet.training.augmentation import Augmentation, Crop, trade_strips
 from vggnet.training.job import Job
 from vggnet.weights import Floats
 
@@ -32,7 +32,8 @@ class Batch(NamedTuple):
     pixels: Tensor
     """(N, H, W, 3) bytes, which reach a GPU four times sooner than floats."""
     shifts: Tensor
-    classes: Tensor
+    targets: Tensor
+    """(N, classes): each class's share of a picture."""
 
     def pictures(self, device: torch.device) -> Tensor:
         """(N, 3, H, W), stored channels last, which every convolution then keeps."""
@@ -60,9 +61,18 @@ class Batches:
         generator = np.random.default_rng([*self.seed, VIEWS, step])
         crops = self._augmentation.crops(generator, mirrored[chosen] & self._job.recipe.flip)
         shifts = self._augmentation.shifts(generator, batch)
-        count = min(ceil(batch / team.size / self._micro_batch), batch // team.size)
-        parts = np.array_split(np.arange(batch), count * team.size)[team.rank :: team.size]
-        return [self._batch([(examples[chosen[i]], crops[i]) for i in part], shifts[part]) for part in parts]
+        strips = generator.integers(self._augmentation.size // 2, size=batch, endpoint=True)
+
+        group = 2 if self._job.recipe.cutmix else 1  # a pair stays in one part, so the split changes nothing
+        groups = ceil(batch / group)
+        count = min(ceil(groups / team.size / max(1, self._micro_batch // group)), groups // team.size)
+        batches = []
+        for part in np.array_split(np.arange(groups) * group, count * team.size)[team.rank :: team.size]:
+            places = range(part[0], min(batch, part[-1] + group))
+            batches.append(self._batch([(examples[chosen[i]], crops[i]) for i in places], shifts[places]))
+            if self._job.recipe.cutmix:
+                trade_strips(batches[-1].pixels.numpy(), batches[-1].targets.numpy(), strips[part].tolist())
+        return batches
 
     def centred(self, examples: Sequence[Example]) -> list[Callable[[], Batch]]:
         """Calls that give centre crops of this process's share."""
@@ -73,8 +83,9 @@ class Batches:
 
     def _batch(self, views: Sequence[tuple[Example, Crop | int]], shifts: Floats) -> Batch:
         pixels = np.stack(self._job.reader.map(self._view, views))
-        classes = torch.tensor([self._job.data.indices[example.label] for example, _ in views], device="cpu")
-        return Batch(torch.from_numpy(pixels), torch.from_numpy(shifts), classes)
+        targets = np.zeros((len(views), len(self._job.data.classes)), np.float32)
+        targets[range(len(views)), [self._job.data.indices[example.label] for example, _ in views]] = 1
+        return Batch(*map(torch.from_numpy, (pixels, shifts, targets)))
 
     def _view(self, view: tuple[Example, Crop | int]) -> Pixels:
         (path, _), crop = view

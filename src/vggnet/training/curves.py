@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import groupby
+from math import ceil, floor, log10
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
@@ -39,6 +40,9 @@ def curves(epochs: Sequence[Epoch], title: str) -> Figure:
         accuracy.plot(kept_number, height, "o", ms=13, mfc="none", color=INK, label="the model kept")
         accuracy.set_ylim(top=min(accuracy.get_ylim()[1], 1.015))
         accuracy.yaxis.set_major_formatter(PercentFormatter(1))
-        panels["Learning rate"].set_yscale("log")
+        powers = [log10(epoch.lr) for epoch in epochs]
+        limits = 10.0 ** floor(min(powers) - 0.01), 10.0 ** ceil(max(powers) + 0.01)
+        panels["Learning rate"].set(yscale="log", ylim=limits)
+        panels["Learning rate"].minorticks_off()
         figure.legend(*accuracy.get_legend_handles_labels(), loc="outside lower center", ncols=3, fontsize=14)
     return figure

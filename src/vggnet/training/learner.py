@@ -30,7 +30,7 @@ class Learner:
         self.steps_an_epoch = len(job.data.train) // recipe.batch
         self.steps = self.steps_an_epoch * (stage.epochs or recipe.epochs)
         self.batches = Batches(job, number, net.architecture)
-        self._tuned = Tuned(net, stage.tune or recipe.tune, recipe.freeze_statistics, job.on_engine).train()
+        self._tuned = Tuned(net, recipe, stage, job.on_engine).train()
         self._shared = DistributedDataParallel(self._tuned) if team.size > 1 else None
         self.optimisers = Optimisers(net, recipe)
         self._autocast = partial(torch.autocast, self._device.type, torch.bfloat16, self._device.type == "cuda")
@@ -57,14 +57,17 @@ class Learner:
             return None, None
         team.share_buffers(self._tuned.eval())
         totals = torch.zeros(2, dtype=torch.float64, device=self._device)
-        for features, classes in self._kept:
-            totals += torch.stack(self._judge(self._tuned, features, classes))
+        for features, targets in self._kept:
+            totals += torch.stack(self._judge(self._tuned, features, targets))
         keeps = self._tuned.after is not None
         for part in ahead(self.batches.centred(val)[len(self._kept) :]):
-            features, classes = self._features(part)
-            keeps = keeps and features.nbytes + sum(kept.nbytes for kept, _ in self._kept) <= MOST_KEPT_FEATURE_BYTES
-            self._kept += [(features, classes)] * keeps
-            totals += torch.stack(self._judge(self._tuned, features, classes))
+            features, targets = self._features(part)
+            keeps = (
+                keeps
+                and sum(x.nbytes + y.nbytes for x, y in [*self._kept, (features, targets)]) <= MOST_KEPT_FEATURE_BYTES
+            )
+            self._kept += [(features, targets)] * keeps
+            totals += torch.stack(self._judge(self._tuned, features, targets))
         self._tuned.train()
         loss, right = team.sum(totals.tolist())
         return loss / len(val), right / len(val)
@@ -77,13 +80,14 @@ class Learner:
             )
 
     def _features(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        return self._tuned.features(batch.pictures(self._device)), batch.classes.to(self._device)
+        with self._autocast():
+            return self._tuned.features(batch.pictures(self._device)), batch.targets.to(self._device)
 
     def _judge(
-        self, scorer: nn.Module, features: Tensor, classes: Tensor, smoothing: float = 0
+        self, scorer: nn.Module, features: Tensor, targets: Tensor, smoothing: float = 0
     ) -> tuple[Tensor, Tensor]:
         """The summed loss, and the number right."""
         with self._autocast():
             scores = scorer(features).float()
-        loss = functional.cross_entropy(scores, classes, reduction="sum", label_smoothing=smoothing)
-        return loss, (scores.argmax(1) == classes).float().sum()
+        loss = functional.cross_entropy(scores, targets, reduction="sum", label_smoothing=smoothing)
+        return loss, (scores.argmax(1) == targets.argmax(1)).float().sum()

@@ -110,6 +110,7 @@ class Recipe(Checked):
     lr: float = _setting(0.01, POSITIVE)
     momentum: float = _setting(0.9, SHARE)
     weight_decay: float = _setting(5e-4, AMOUNT)
+    channel_dropout: float = _setting(0.0, SHARE)
     label_smoothing: float = _setting(0.0, SHARE)
     batch: int = _setting(256, require_whole)
     micro_batch: int | None = _setting(None, require_whole)
@@ -122,6 +123,7 @@ class Recipe(Checked):
     padding: int = _setting(0, _count)
     flip: bool = _setting(True, SWITCH)
     colour_shift: float = _setting(0.1, AMOUNT)
+    cutmix: bool = _setting(False, SWITCH)
     holdout: float = _setting(0.1, SHARE)
     protocol: str = _setting("dense", _one_of(*METHODS))
     seed: int = _setting(0, _count)
@@ -144,8 +146,9 @@ RECIPES = {
         tune="last-block",
         probe=True,
         freeze_statistics=True,
-        lr=1e-3,
-        label_smoothing=0.1,
+        lr=3e-3,
+        channel_dropout=0.2,
+        cutmix=True,
         batch=16,
         epochs=8,
         schedule="linear",

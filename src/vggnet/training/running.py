@@ -143,7 +143,7 @@ def _identity(recipe: Recipe, start: Start) -> dict[str, Any]:
 
 def _network(start: Start, job: Job, saved: Checkpoint | None, progress: Tracker) -> Network:
     recipe = job.recipe
-    if recipe.batch < job.team.size:
+    if recipe.batch <= (job.team.size - 1) * (1 + recipe.cutmix):
         raise VGGError(f"a batch of {recipe.batch} cannot be shared among {job.team.size} processes: raise it")
     torch.manual_seed(recipe.seed)
     net = start.network(recipe, job.data.classes, job.survey.statistics)

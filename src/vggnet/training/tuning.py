@@ -8,6 +8,7 @@ from vggnet.architecture import Architecture, Conv, Dropout
 from vggnet.errors import VGGError
 from vggnet.frozen import freeze
 from vggnet.network import Network
+from vggnet.training.recipes import Recipe, Stage
 
 
 def first_tuned(architecture: Architecture, tune: str) -> int:
@@ -27,19 +28,20 @@ def first_tuned(architecture: Architecture, tune: str) -> int:
 
 
 class Tuned(nn.Module):
-    """Scores from what `features` makes of pictures. That is the frozen layers' output, if they run on the engine."""
+    """Scores from what `features` makes of pictures, which is the frozen layers' output."""
 
-    def __init__(self, net: Network, tune: str, freeze_statistics: bool, on_engine: bool) -> None:
+    def __init__(self, net: Network, recipe: Recipe, stage: Stage, on_engine: bool) -> None:
         super().__init__()
-        names, first = net.architecture.names, first_tuned(net.architecture, tune)
+        names, first = net.architecture.names, first_tuned(net.architecture, stage.tune or recipe.tune)
         self._fixed = [getattr(net, name) for name in names[:first]]
         net.requires_grad_(True)
         for module in self._fixed:
             module.requires_grad_(False)
-        if freeze_statistics:
+        if recipe.freeze_statistics:
             self._fixed += [module for module in net.modules() if isinstance(module, nn.BatchNorm2d)]
-        self.after = names[first - 1] if first and on_engine else None
-        self._frozen = freeze(_up_to(net, first)) if self.after else None
+        self.after = names[first - 1] if first else None
+        self._frozen = (freeze(_up_to(net, first)) if first and on_engine else net).activations
+        self.dropout = nn.Dropout2d(recipe.channel_dropout if first else 0)
         self.net = net
 
     def train(self, mode: bool = True) -> "Tuned":
@@ -49,11 +51,11 @@ class Tuned(nn.Module):
         return self
 
     def features(self, pictures: Tensor) -> Tensor:
-        return self._frozen.activations(pictures, self.after)[self.after] if self._frozen and self.after else pictures
+        return self._frozen(pictures, self.after)[self.after] if self.after else pictures
 
     def forward(self, features: Tensor) -> Tensor:
         name = self.net.architecture.score_layer
-        return self.net.activations(features, name, after=self.after)[name].mean(dim=(2, 3))
+        return self.net.activations(self.dropout(features), name, after=self.after)[name].mean(dim=(2, 3))
 
 
 def _up_to(net: Network, end: int) -> Network:
