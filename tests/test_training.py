@@ -182,7 +182,8 @@ def test_staged_and_grown_starts(data, tmp_path):
 
 @pytest.mark.parametrize("recipe", ["modern", "paper", "finetune"])
 def test_ctrl_c_and_the_same_call_give_the_same_weights(data, base, tmp_path, recipe):
-    settings = {"model": base, "batch": 8, "epochs": 3, "optimiser": "adamw"} if recipe == "finetune" else TINY
+    tuning = {"model": base, "batch": 8, "epochs": 3, "optimiser": "adamw", "cutmix": True, "channel_dropout": 0.2}
+    settings = tuning if recipe == "finetune" else TINY
     whole = vggnet.train(data, tmp_path / "whole", recipe, **settings)
     for steps in (3, 4) if recipe != "paper" else (8, 4):  # within an epoch, and at the end of a stage
         with pytest.raises(KeyboardInterrupt):

@@ -161,7 +161,7 @@ def test_keywords_override_a_file_which_overrides_its_base(tmp_path, encoding):
     )
     (tmp_path / "mine.toml").write_text(text, encoding)
     changes = {"lr": 0.5, "weight_decay": 0, "epochs": 7, "model": str(tmp_path / "é.json"), "stages": (Stage((300,)),)}
-    assert Request.gather(tmp_path / "mine.toml", {"epochs": 7}).draft == replace(PAPER, **changes)
+    assert Request.gather(tmp_path / "mine.toml", {"epochs": 7}).draft == replace(PAPER, dropout=None, **changes)
 
 
 @pytest.mark.parametrize("name", RECIPES)

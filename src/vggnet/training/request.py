@@ -47,8 +47,6 @@ class Request:
     @property
     def _defaults(self) -> Recipe:
         recipe = RECIPES[self.base]
-        if self.settings.get("dropout") == 0:
-            recipe = replace(recipe, channel_dropout=0.0)
         if not canonical_name(self.settings.get("model", recipe.model)):  # a file is taken as it is
             return replace(recipe, head="own", batch_norm=None, dropout=None)
         if self.settings.get("pretrained"):
