@@ -22,6 +22,7 @@ LEVELS = [
     {"accelerated", "perceptual"},
     {"distances", "style"},
     {"plots"},
+    {"training"},
     {"cli"},
     {"__init__", "__main__"},
 ]

@@ -1,0 +1,47 @@
+"""Pictures as pixels. Small ones are decoded once and kept; the others are read whenever they are needed."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from vggnet import images
+from vggnet.protocols import Pixels
+from vggnet.threads import in_parallel
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+LARGEST_KEPT = 96 * 96 * 3
+MOST_KEPT_BYTES = 2**30
+
+
+class Reader:
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+        self._kept: dict[Path, Pixels] = {}
+        self.kept_bytes = 0
+        self._decodes_much = True
+
+    def read(self, path: Path, shorter_side: int | None = None) -> Pixels:
+        """Rescaled, or at its own size."""
+        kept = self._kept.get(path)
+        if kept is not None and min(kept.shape[:2]) == shorter_side:
+            return kept
+        pixels = np.asarray(images.read(path, shorter_side))
+        growth = pixels.size - (0 if kept is None else kept.size)
+        if pixels.size <= LARGEST_KEPT and self.kept_bytes + growth <= MOST_KEPT_BYTES:
+            self._kept[path] = pixels
+            self.kept_bytes += growth
+        if shorter_side or pixels.size > LARGEST_KEPT:
+            self._decodes_much = True
+        return pixels
+
+    def map(self, work: Callable[[T], R], items: Sequence[T]) -> list[R]:
+        """On several threads, unless the last call had little to decode: the rest holds the interpreter's lock."""
+        parallel, self._decodes_much = self._decodes_much, False
+        return (
+            in_parallel([partial(work, item) for item in items], self._threads) if parallel else list(map(work, items))
+        )
