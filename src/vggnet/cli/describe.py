@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Option
 
-from vggnet.cli.options import Json, Overwrite, find_pictures
+from vggnet.cli.options import Json, Overwrite, find_pictures, whole_numbers
 from vggnet.cli.output import check_output, complain, progress, show
 from vggnet.errors import PictureError, VGGError
 from vggnet.files import PLOT_FORMATS
@@ -100,7 +100,7 @@ def describe(
 
     options: dict[str, Any] = {name: value for name, value in given.items() if name in {*CHANGES, "batch", "dtype"}}
     if blocks is not None:
-        options["blocks"] = _blocks(blocks)
+        options["blocks"] = whole_numbers("blocks", blocks)
     sides = None if size is None else _sides(size)
     description = analysis.describe(model, size=sides, head=not trunk, **options)
     if family:
@@ -159,13 +159,6 @@ def _check_options(given: set[str]) -> None:
 
 def _flag(name: str) -> str:
     return "a model" if name == "model" else "--" + name.replace("_", "-")
-
-
-def _blocks(text: str) -> list[int]:
-    try:
-        return [int(count) for count in text.split(",")]
-    except ValueError:
-        raise VGGError(f"--blocks takes a count for each block, as in 3,3,4,3,3, not {text!r}") from None
 
 
 def _sides(text: str) -> tuple[int, int]:

@@ -41,6 +41,8 @@ class Position:
     seconds: float = 0
     sums: list[float] = field(default_factory=lambda: [0.0] * 3)
     """Of each step's rate, loss and accuracy in the unfinished epoch."""
+    feature_length: float | None = None
+    """The typical length of the features on which a new output layer was fitted."""
     epochs: list[Epoch] = field(default_factory=list)
 
     def __post_init__(self) -> None:

@@ -24,13 +24,13 @@ DIVERGED = 100
 
 
 class Learner:
-    def __init__(self, net: Network, job: Job, number: int) -> None:
+    def __init__(self, net: Network, job: Job, number: int, feature_length: float | None) -> None:
         recipe, team = job.recipe, job.team
         self._job, stage, self._device = job, recipe.stages[number - 1], team.device
         self.steps_an_epoch = len(job.data.train) // recipe.batch
         self.steps = self.steps_an_epoch * (stage.epochs or recipe.epochs)
         self.batches = Batches(job, number, net.architecture)
-        self._tuned = Tuned(net, recipe, stage, job.on_engine).train()
+        self._tuned = Tuned(net, recipe, stage, job.on_engine, feature_length).train()
         self._shared = DistributedDataParallel(self._tuned) if team.size > 1 else None
         self.optimisers = Optimisers(net, recipe)
         self._autocast = partial(torch.autocast, self._device.type, torch.bfloat16, self._device.type == "cuda")

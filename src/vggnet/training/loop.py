@@ -54,7 +54,7 @@ class Loop:
             for number in range(position.stage, len(stages) + 1):
                 if number > position.stage:
                     position.stage, position.step, optimiser_state = number, 0, {}
-                learner = Learner(self.net, self.job, number)
+                learner = Learner(self.net, self.job, number, position.feature_length)
                 learner.optimisers.restore(optimiser_state)
                 self.say(self._introduction(learner))
                 for _ in self.progress(

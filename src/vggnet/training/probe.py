@@ -22,8 +22,8 @@ PENALTY = 20
 
 
 @torch.no_grad()
-def fit_output(net: Network, job: Job, progress: Tracker) -> None:
-    """Make the output layer a logistic regression on the features before it.
+def fit_output(net: Network, job: Job, progress: Tracker) -> float:
+    """Make the output layer a logistic regression on the features before it, and give their mean length.
 
     A random one would spoil the trained layers with its first gradients (Kumar et al., arXiv 2202.10054).
     """
@@ -48,6 +48,7 @@ def fit_output(net: Network, job: Job, progress: Tracker) -> None:
         weight, bias = np.vstack([-weight, weight]) / 2, np.hstack([-bias, bias]) / 2
     output.weight.copy_(torch.from_numpy(weight).view(output.weight.shape))
     output.bias.copy_(torch.from_numpy(bias))
+    return float(length)
 
 
 def typical_pictures(net: Network, job: Job) -> Tensor:

@@ -108,8 +108,8 @@ def train(
         saved = run.matching(saved, identity, overwrite)
 
         say(data.summary + (f"; going on after step {saved.position.total_steps:,}" if saved else ""))
-        net = _network(start, job, saved, progress)
-        loop = Loop(net, job, run, identity, saved.position if saved else Position(), checkpoint_seconds, progress, say)
+        net, position = _begin(start, job, saved, progress)
+        loop = Loop(net, job, run, identity, position, checkpoint_seconds, progress, say)
         team.lead(lambda: loop.begin(request.base, resumes=saved is not None))
         loop.run(saved.optimiser if saved else {})
         accuracy = _accuracy(run.model, data, threads, progress, say) if team.leads else None
@@ -142,7 +142,7 @@ def _identity(recipe: Recipe, start: Start) -> dict[str, Any]:
     return identity
 
 
-def _network(start: Start, job: Job, saved: Checkpoint | None, progress: Tracker) -> Network:
+def _begin(start: Start, job: Job, saved: Checkpoint | None, progress: Tracker) -> tuple[Network, Position]:
     recipe = job.recipe
     if recipe.batch <= (job.team.size - 1) * (1 + recipe.cutmix):
         raise VGGError(f"a batch of {recipe.batch} cannot be shared among {job.team.size} processes: raise it")
@@ -156,9 +156,10 @@ def _network(start: Start, job: Job, saved: Checkpoint | None, progress: Tracker
     if saved:
         net.load_state_dict(saved.weights)
     net.to(job.team.device)
-    if fits_output:
-        fit_output(net, job, progress)
-    return accelerated.accelerate(net) if job.on_engine else net
+    position = (
+        saved.position if saved else Position(feature_length=fit_output(net, job, progress) if fits_output else None)
+    )
+    return accelerated.accelerate(net) if job.on_engine else net, position
 
 
 def _accuracy(

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from vggnet.architecture import Architecture, Conv, Dropout
+from vggnet.architecture import Architecture, Conv, Dropout, FullyConnected
 from vggnet.errors import VGGError
 from vggnet.frozen import Frozen
 from vggnet.network import Network
@@ -28,7 +28,9 @@ def first_tuned(architecture: Architecture, tune: str) -> int:
 class Tuned(nn.Module):
     """Scores from what `features` makes of pictures, which is the frozen layers' output."""
 
-    def __init__(self, net: Network, recipe: Recipe, stage: Stage, on_engine: bool) -> None:
+    def __init__(
+        self, net: Network, recipe: Recipe, stage: Stage, on_engine: bool, feature_length: float | None
+    ) -> None:
         super().__init__()
         names, first = net.architecture.names, first_tuned(net.architecture, stage.tune or recipe.tune)
         self._fixed = [getattr(net, name) for name in names[:first]]
@@ -41,7 +43,11 @@ class Tuned(nn.Module):
         model = net.to_model() if first and on_engine else None
         self._frozen = (Frozen(model.with_layers(model.architecture.layers[:first])) if model else net).activations
         self.dropout = nn.Dropout2d(recipe.channel_dropout if first else 0)
-        self.net = net
+        self.net, self._length = net, feature_length
+        linear = [layer for layer in net.architecture.head if not isinstance(layer, Dropout)]
+        self._pools = bool(net.architecture.trunk_layers) and linear == [
+            FullyConnected("fc8", channels=len(net.labels))
+        ]
 
     def train(self, mode: bool = True) -> "Tuned":
         super().train(mode)
@@ -53,5 +59,14 @@ class Tuned(nn.Module):
         return self._frozen(pictures, self.after)[self.after] if self.after else pictures
 
     def forward(self, features: Tensor) -> Tensor:
-        name = self.net.architecture.score_layer
-        return self.net.activations(self.dropout(features), name, after=self.after)[name].mean(dim=(2, 3))
+        x, after, name = self.dropout(features), self.after, self.net.architecture.score_layer
+        if not self._pools:
+            return self.net.activations(x, name, after=after)[name].mean(dim=(2, 3))
+        last = self.net.architecture.trunk_layers[-1].name
+        pooled = (x if after == last else self.net.activations(x, last, after=after)[last]).mean((2, 3), keepdim=True)
+        scores = self.net.activations(pooled, name, after=last)[name].flatten(1)
+        if self._length is None:
+            return scores
+        # Scores for features of one length, so that only their direction is learnt. No picture's ranking changes.
+        rescaled: Tensor = scores * self._length / (pooled.flatten(1).norm(dim=1, keepdim=True) + self._length * 1e-3)
+        return rescaled
