@@ -26,7 +26,7 @@ from vggnet.architecture import (
 from vggnet.architecture.catalog import COLUMNS
 from vggnet.architecture.stack import smallest_input
 from vggnet.engine import Engine
-from vggnet.engine.cpu import toom_cook
+from vggnet.engine.cpu import forward, toom_cook
 
 
 def pinned(net, values):
@@ -145,6 +145,29 @@ def test_wide_layers_on_a_large_map():
     """Too many weights to share and too many tiles for one pass."""
     net = random_net(Architecture("wide", (Conv("a", channels=260), Conv("b", channels=250), MaxPool("pool"))))
     assert_agrees(net, torch.rand(1, 3, 131, 97), ["pool"], threads=3)
+
+
+@settings(max_examples=40)
+@given(
+    size=st.tuples(st.integers(57, 150), st.integers(57, 70)),
+    kernel=st.sampled_from([3, 5]),
+    padding=st.integers(0, 5),
+    pool=st.booleans(),
+)
+def test_any_two_convolutions_in_bands(size, kernel, padding, pool):
+    layers = (
+        Conv("a", channels=20),
+        ReLU("relu"),
+        Conv("b", channels=9, kernel=kernel, padding=padding),
+        MaxPool("pool"),
+    )
+    net, x, names = random_net(Architecture("two", layers)), torch.rand(2, 3, *size), ["pool" if pool else "b"]
+    whole = vggnet.freeze(net).activations(x, names)[names[0]]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(forward, "SMALLEST_BANDED_MAP", 0)
+        patch.setattr(forward, "BAND_CELLS", 2)
+        assert_agrees(net, x, names)
+        assert torch.equal(vggnet.freeze(net).activations(x, names)[names[0]], whole)
 
 
 def test_batch_size_and_threads_never_change_a_result():

@@ -79,7 +79,7 @@ class Sweep:
         for depth, name in enumerate(self._stops):
             # The next maps come first, since a gradient overwrites these.
             next_y = self._advance(y, depth, records=False)[0] if y is not None and depth < self._last_live else None
-            next_x = x
+            next_x, y = x, y if name in self._compared else None
             if name != self._stops[-1]:
                 next_x, route, tape = self._advance(x, depth, records=descends)
                 runs.append((route, tape))

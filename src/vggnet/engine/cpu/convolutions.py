@@ -38,7 +38,7 @@ MOST_SPARSE_SUMS = 32_768
 """Floats that a sparse task adds to. They stay in the second-level cache."""
 
 
-def tiled(job: Winograd, is_gradient: bool) -> Winograd:
+def tiled(job: Winograd, is_gradient: bool = False) -> Winograd:
     """The job with the cheapest tile that is precise enough."""
 
     def with_tile(tile: int) -> Winograd:
@@ -55,8 +55,8 @@ def tiled(job: Winograd, is_gradient: bool) -> Winograd:
     return min(choices, key=lambda choice: _cost(choice, job.source.images if is_gradient else 1))
 
 
-def add_winograd(program: Program, job: Winograd, is_gradient: bool = False) -> None:
-    job = tiled(job, is_gradient)
+def add_winograd(program: Program, job: Winograd) -> None:
+    """The job is `tiled`."""
     source, target = job.source, job.target
     products, tiles, panels = (job.tile + job.kernel - 1) ** 2, job.cells * job.cell**2, pieces(target.channels, PANEL)
     if tiles > target.channels and products * source.channels * target.channels <= MOST_SHARED_WEIGHTS:
@@ -70,7 +70,9 @@ def add_winograd(program: Program, job: Winograd, is_gradient: bool = False) -> 
     for index in range(passes):
         first, cells = share(job.cells, passes, index)
         blocks, shared = min(cells, pieces(program.threads, panels)), program.shared(winograd.inputs_size(job, cells))
-        part = job._replace(cells=cells, first_cell=first, blocks=blocks, bands=panels, shared_inputs=shared)
+        part = job._replace(
+            cells=cells, first_cell=job.first_cell + first, blocks=blocks, bands=panels, shared_inputs=shared
+        )
         program.add(winograd.share_inputs, part, cells)
         program.add(winograd.convolve, part, blocks * panels, winograd.scratch_size(part))
 
@@ -91,7 +93,7 @@ def add_input_gradient(program: Program, forward: Winograd) -> None:
     job = Arranging(last_tap, flipped, source.channels, row, target.channels, source.channels * row, taps, -PANEL)
     program.add(layout.arrange_weights, job, panels)
     finish, padding = constant_finish(program, source.channels), forward.kernel - 1 - forward.padding
-    add_winograd(program, Winograd(target, source, finish, flipped, forward.kernel, padding), is_gradient=True)
+    add_winograd(program, tiled(Winograd(target, source, finish, flipped, forward.kernel, padding), is_gradient=True))
 
 
 def add_weight_gradient(program: Program, forward: Winograd) -> int:

@@ -2,17 +2,24 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from math import prod
 
 import numpy as np
 
 from vggnet.architecture import L2Pool, MaxPool
-from vggnet.engine.cpu.convolutions import add_sparse, add_winograd, constant_finish
+from vggnet.engine.cpu.convolutions import add_sparse, add_winograd, constant_finish, tiled
 from vggnet.engine.cpu.jobs import Finish, Map, Signs, Winograd
 from vggnet.engine.cpu.kernels import lrn, pooling, signs
+from vggnet.engine.cpu.kernels.memory import pieces, share
 from vggnet.engine.cpu.packing import padded_channels, uses_winograd
 from vggnet.engine.cpu.planner import Planner
 from vggnet.engine.cpu.program import Program
 from vggnet.engine.cpu.tape import Kept
+
+SMALLEST_BANDED_MAP = 1 << 24
+"""In floats. A smaller map is not worth the rows that neighbouring bands both compute."""
+BAND_CELLS = 16
+"""Rows of cells in a band, unless that makes fewer than four bands."""
 
 
 class Forward(Planner):
@@ -44,19 +51,55 @@ class Forward(Planner):
         return self.pointwise(given, target, constant_finish(self.program, given.channels, 1 / std, -mean / std))
 
     def _chain(self, source: Map, indices: range, lasting: Mapping[int, Map], tape: Sequence[Kept]) -> None:
-        for index in indices:
+        waiting = list(indices)
+        while waiting:
+            index = waiting.pop(0)
+            in_bands = bool(waiting) and index not in lasting and source.images == 1 and self._suits_bands(index)
+            index = waiting.pop(0) if in_bands else index
             stage, shape = self.route.stages[index], self.route.shapes[index + 1]
             target = lasting.get(index) or self.spare_map(source, shape, padded_channels(stage.conv, shape.channels))
-            self._stage(index, source, target, tape[index])
-            if self.route.records:
-                self._record(index, source, target, tape[index])
+            if in_bands:
+                self._two_in_bands(index - 1, source, target, tape[index - 1])
+            else:
+                self._stage(index, source, target, tape[index])
+            self._record(index, source, target, tape[index])
             source = target
+
+    def _suits_bands(self, index: int) -> bool:
+        first, second = self.route.stages[index : index + 2]
+        convolves = all(stage.conv and uses_winograd(stage.conv) for stage in (first, second))
+        return convolves and not first.pool and prod(self.route.shapes[index + 1]) >= SMALLEST_BANDED_MAP
+
+    def _two_in_bands(self, index: int, source: Map, target: Map, kept: Kept) -> None:
+        """Two convolutions, some rows at a time, so that the map between them is never whole."""
+        shape = self.route.shapes[index + 1]
+        between = Map.dense(0, 1, shape, padded_channels(None, shape.channels))
+        first, second = self._winograd(index, source, between), self._winograd(index + 1, between, target)
+        bands, side = min(second.cells_down, max(4, second.cells_down // BAND_CELLS)), second.tile * second.cell
+        for band in range(bands):
+            start, count = share(second.cells_down, bands, band)
+            above = min(first.cells_down - 1, max(0, start * side - second.padding) // first.tile)
+            below = pieces((start + count) * side - second.padding + second.kernel - 1, first.tile)
+            below = min(first.cells_down, max(above + 1, below))
+            top, rows = above * first.tile, min(shape.height, below * first.tile) - above * first.tile
+            room = self.program.room("band", rows * between.row_stride)
+            shifted = between._replace(address=room - top * between.row_stride)
+            add_winograd(self.program, first._replace(target=shifted).rows_of_cells(above, below - above))
+            if self.route.records and self.route.stages[index].relu:
+                job = Signs(shifted.band(top, rows), kept.signs.band(top, rows))
+                self.program.add(signs.note_signs, job, rows)
+            add_winograd(self.program, second._replace(source=shifted).rows_of_cells(start, count))
+
+    def _winograd(self, index: int, source: Map, target: Map) -> Winograd:
+        stage, finish = self.route.stages[index], self._finishes[index]
+        assert stage.conv
+        kernel, padding = stage.conv.kernel, stage.conv.padding
+        return tiled(Winograd(source, target, finish, self.weights(stage), kernel, padding, stage.pool is not None))
 
     def _stage(self, index: int, source: Map, target: Map, kept: Kept) -> None:
         stage, finish = self.route.stages[index], self._finishes[index]
-        if (conv := stage.conv) and uses_winograd(conv):
-            weights, pools = self.weights(stage), stage.pool is not None
-            add_winograd(self.program, Winograd(source, target, finish, weights, conv.kernel, conv.padding, pools))
+        if stage.conv and uses_winograd(stage.conv):
+            add_winograd(self.program, self._winograd(index, source, target))
         elif stage.conv:
             add_sparse(self.program, stage.conv, self.weights(stage), source, target, finish)
         elif stage.pool:
@@ -72,6 +115,8 @@ class Forward(Planner):
     def _record(self, index: int, source: Map, target: Map, kept: Kept) -> None:
         """A max-pool has noted its own winners."""
         stage = self.route.stages[index]
+        if not self.route.records:
+            return
         if stage.relu:
             self.program.add(signs.note_signs, Signs(target, kept.signs), target.rows)
         if stage.lrn or isinstance(stage.pool, L2Pool):

@@ -48,6 +48,9 @@ class Map(NamedTuple):
         """Whether a kernel can read it as it lies, even if it is a caller's and has no room at its end."""
         return self.channel_stride == 1 and self.channels % LANES == 0
 
+    def band(self, top: int, rows: int) -> Self:
+        return self._replace(address=self.address + top * self.row_stride, height=rows)
+
     def image(self, index: int) -> Self:
         return self._replace(address=self.address + index * self.image_stride, images=1)
 
@@ -156,6 +159,9 @@ class Winograd(NamedTuple):
     bands: int = 1  # ... and one of this many shares of the output panels
     shared_inputs: int = 0  # where the transformed inputs are, or 0 if each task transforms its own
     shared_weights: int = 0  # the same for the weights
+
+    def rows_of_cells(self, first: int, count: int) -> Self:
+        return self._replace(first_cell=first * self.cells_across, cells=count * self.cells_across)
 
 
 class WeightGradient(NamedTuple):

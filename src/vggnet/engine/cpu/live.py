@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from vggnet.architecture import MaxPool, Shape
 from vggnet.engine.cpu.calls import planned
-from vggnet.engine.cpu.convolutions import add_input_gradient, add_weight_gradient, add_winograd, constant_finish
+from vggnet.engine.cpu.convolutions import add_input_gradient, add_weight_gradient, add_winograd, constant_finish, tiled
 from vggnet.engine.cpu.jobs import NO_FINISH, NO_MAP, Arranging, Channelwise, Finish, Map, Pointwise, Pooling, Winograd
 from vggnet.engine.cpu.kernels import channelwise, layout, pooling
 from vggnet.engine.cpu.kernels.memory import pieces
@@ -121,7 +121,7 @@ def _finish(table: int, channels: int, relu: bool) -> Finish:
 @planned
 def _convolve(program: Program, x: Map, weight: Map, y: Map, table: int, relu: bool) -> None:
     finish = _finish(table, y.channels, relu)
-    add_winograd(program, Winograd(_vectors(program, x), y, finish, _packed(program, weight), KERNEL, PADDING))
+    add_winograd(program, tiled(Winograd(_vectors(program, x), y, finish, _packed(program, weight), KERNEL, PADDING)))
 
 
 @planned

@@ -19,6 +19,8 @@ from vggnet.weights import Floats
 
 BUFFER_SHIFT = 48
 """A program names buffers before they exist: an address holds its buffer's number above this bit, 0 if it is real."""
+ORIGIN = 1 << (BUFFER_SHIFT - 1)
+"""Where a buffer starts among its addresses. A map of which it holds only some rows can then start before it."""
 STEP_FIELDS = 48
 """Room for a kernel's address, its number of tasks and the longest job."""
 
@@ -50,13 +52,13 @@ class Program:
     def argument(self) -> int:
         """The address of the next of the arrays that `run` takes."""
         self._arguments.append(self._next_buffer())
-        return self._arguments[-1] << BUFFER_SHIFT
+        return (self._arguments[-1] << BUFFER_SHIFT) + ORIGIN
 
     def temporary(self) -> int:
         """The address of a new buffer in the workspace, to be sized by `reserve`."""
         buffer = self._next_buffer()
         self._temporaries[buffer] = 0
-        return buffer << BUFFER_SHIFT
+        return (buffer << BUFFER_SHIFT) + ORIGIN
 
     def reserve(self, temporary: int, floats: int) -> None:
         buffer = temporary >> BUFFER_SHIFT
@@ -83,7 +85,7 @@ class Program:
         """Each field's buffer, and the rest of it."""
         fields = np.array(self._steps, np.int64)
         numbers = fields.clip(min=0) >> BUFFER_SHIFT
-        return numbers, fields - (numbers << BUFFER_SHIFT)
+        return numbers, fields - (numbers << BUFFER_SHIFT) - ORIGIN * (numbers > 0)
 
     def run(self, arguments: Sequence[NDArray[Any]]) -> None:
         with borrowed([*[self._scratch] * self.threads, *self._temporaries.values()]) as buffers:
