@@ -48,18 +48,18 @@ def test_a_convolution_of_any_shape(shape, outputs, relu, layout, weight_layout,
 
 
 @settings(max_examples=40)
-@given(MAPS, st.booleans(), st.booleans(), LAYOUTS)
-def test_batch_norm_of_any_shape(shape, relu, of_batch, layout):
+@given(MAPS.filter(lambda shape: shape[1] > 30), st.booleans(), st.booleans(), st.booleans(), st.booleans(), LAYOUTS)
+def test_batch_norm_of_any_shape(shape, relu, of_batch, pools, positive, layout):
     x, (gain, bias, mean) = torch.randn(shape).to(memory_format=layout) + 5, torch.randn(3, shape[1])
+    gain = gain.abs() if positive else gain
 
     def ours(x, gain, bias):
         centre, variance = operators.moments(x.detach()) if of_batch else (mean, mean.exp())
-        return operators.normalise(x, gain, bias, centre, (variance + 1e-5).rsqrt(), relu, of_batch)
+        return operators.normalise(x, gain, bias, centre, (variance + 1e-5).rsqrt(), relu, of_batch, pools)[0]
 
     def exact(x, gain, bias, y):
-        return functional.batch_norm(x, mean.double(), mean.exp().double(), gain, bias, of_batch) * (
-            y > 0 if relu else 1
-        )
+        normalised = functional.batch_norm(x, mean.double(), mean.exp().double(), gain, bias, of_batch)
+        return functional.max_pool2d(normalised, 1 + pools) * (y > 0 if relu else 1)
 
     with guarded():
         assert_same_with_gradients(ours, exact, [x, gain, bias], 1e-4)

@@ -29,7 +29,10 @@ class Accelerated(Network):
                 is_centred = type(following) is nn.BatchNorm2d and following.training
                 x = operators.convolve(x.float(), module.weight, module.bias, relu, is_centred)
             elif isinstance(module, nn.BatchNorm2d):
-                x = _normalise(module, x.float(), relu)
+                pools = relu and len(waiting) > 1 and _halves(waiting[1], x)
+                x = _normalise(module, x.float(), relu, pools)
+                if pools:
+                    waiting.pop(1)
             elif isinstance(module, nn.MaxPool2d):
                 x, relu = operators.max_pool(x.float(), **square_window(module) or {})[0], False
             if relu:
@@ -63,7 +66,12 @@ def _runs_on_engine(module: nn.Module, x: Tensor) -> bool:
     return False
 
 
-def _normalise(norm: nn.BatchNorm2d, x: Tensor, relu: bool) -> Tensor:
+def _halves(module: nn.Module, x: Tensor) -> bool:
+    is_pool = isinstance(module, nn.MaxPool2d) and square_window(module) == {"kernel": 2, "stride": 2, "padding": 0}
+    return is_pool and _runs_on_engine(module, x)
+
+
+def _normalise(norm: nn.BatchNorm2d, x: Tensor, relu: bool, pools: bool) -> Tensor:
     assert norm.momentum is not None
     assert norm.running_mean is not None and norm.running_var is not None and norm.num_batches_tracked is not None
     mean, variance = (
@@ -74,5 +82,6 @@ def _normalise(norm: nn.BatchNorm2d, x: Tensor, relu: bool) -> Tensor:
         norm.running_mean.lerp_(mean, norm.momentum)
         norm.running_var.lerp_(variance * (count / (count - 1)), norm.momentum)
         norm.num_batches_tracked += 1
-    y: Tensor = operators.normalise(x, norm.weight, norm.bias, mean, (variance + norm.eps).rsqrt(), relu, norm.training)
+    inverse_std = (variance + norm.eps).rsqrt()
+    y: Tensor = operators.normalise(x, norm.weight, norm.bias, mean, inverse_std, relu, norm.training, pools)[0]
     return y

@@ -12,6 +12,8 @@ from vggnet.engine.cpu.packing import new_maps
 from vggnet.frozen.operators import define, fake_maps
 
 Pair = tuple[Tensor, Tensor]
+Triple = tuple[Tensor, Tensor, Tensor]
+HALVING = MaxPool("pool")
 
 
 def _array(value: object) -> object:
@@ -30,7 +32,7 @@ def _empty_like(maps: Tensor) -> Tensor:
     return torch.from_numpy(new_maps(len(maps), Shape(*maps.shape[1:])))
 
 
-def _fake_like(maps: Tensor, *ignored: object) -> Tensor:
+def _fake_like(maps: Tensor) -> Tensor:
     return fake_maps(maps, Shape(*maps.shape[1:]))
 
 
@@ -97,42 +99,68 @@ def _moments(x: Tensor) -> Tensor:
 
 
 def _normalise(
-    x: Tensor, gain: Tensor, bias: Tensor, mean: Tensor, inverse_std: Tensor, relu: bool, of_batch: bool
-) -> Tensor:
-    """`(x - mean) * inverse_std * gain + bias`. The gradient also goes through statistics `of_batch`."""
-    scale = gain * inverse_std
-    y: Tensor = _call(live.rescale, x, scale, bias - mean * scale, relu)
-    return y
+    x: Tensor, gain: Tensor, bias: Tensor, mean: Tensor, inverse_std: Tensor, relu: bool, of_batch: bool, pools: bool
+) -> Triple:
+    """`(x - mean) * inverse_std * gain + bias`. The gradient also goes through statistics `of_batch`.
+
+    If it `pools` 2x2, it does that first, which leaves a quarter of the work. It then also gives the chosen inputs and
+    their places.
+    """
+    scale, chosen, winners = gain * inverse_std, x.new_empty(0), x.new_empty(0)
+    if pools and (gain < 0).any():  # there the smallest input wins
+        signs = torch.ones_like(gain).copysign(gain)
+        chosen, winners = _call(live.max_pool, _call(live.rescale, x, signs, 0, False), HALVING)
+        chosen = _call(live.rescale, chosen, signs, 0, False)
+    elif pools:
+        chosen, winners = _call(live.max_pool, x, HALVING)
+    y = _call(live.rescale, chosen if pools else x, scale, bias - mean * scale, relu)
+    return y, chosen, winners.view(torch.int32)
+
+
+def _fake_normalise(x: Tensor, *options: Any) -> Triple:
+    if not options[-1]:
+        return _fake_like(x), x.new_empty(0), x.new_empty(0, dtype=torch.int32)
+    chosen, winners = _fake_max_pool(x, HALVING.kernel, HALVING.stride, HALVING.padding)
+    return _fake_like(chosen), chosen, winners
 
 
 def _normalise_backward(
-    given: Tensor, x: Tensor, gain: Tensor, bias: Tensor, mean: Tensor, inverse_std: Tensor, relu: bool, of_batch: bool
-) -> tuple[Tensor, Tensor, Tensor]:
-    gradient, scale = _empty_like(x), gain * inverse_std
-    factors = {"scale": scale, "shift": bias - mean * scale, "mean": mean, "gain": scale}
-    of_bias, along = _call(live.blend, given, x, None if of_batch else gradient, relu, **factors).float()
-    of_gain = along * inverse_std
-    if of_batch:
-        share = scale * (-x.shape[1] / x.numel())
-        _call(
-            live.blend, given, x, gradient, relu, level=share * of_bias, slope=share * of_gain * inverse_std, **factors
-        )
-    return gradient, of_gain, of_bias.clone()
+    given: Tensor, chosen: Tensor, winners: Tensor, x: Tensor, factors: Tensor, relu: bool, of_batch: bool, pools: bool
+) -> Triple:
+    (gain, bias, mean, inverse_std), taken = factors, chosen if pools else x
+    scale, direct = gain * inverse_std, _empty_like(taken)
+    steps = {"scale": scale, "shift": bias - mean * scale, "mean": mean, "gain": scale}
+    waits = of_batch and not pools  # for the sums, so that one pass can write all of the gradient
+    of_bias, along = _call(live.blend, given, taken, None if waits else direct, relu, **steps).float()
+    of_gain, share = along * inverse_std, scale * (-of_batch * x.shape[1] / x.numel())
+    level, slope = share * of_bias, share * of_gain * inverse_std
+    if waits:
+        _call(live.blend, given, x, direct, relu, level=level, slope=slope, **steps)
+    if pools:
+        through_statistics = _call(live.rescale, x, slope, level - slope * mean, False)
+        direct = _call(live.max_pool_gradient, direct, winners, HALVING, through_statistics, True)
+    return direct, of_gain, of_bias.clone()
 
 
-def _keep_normalisation(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:5])
+def _keep_normalisation(ctx: Any, inputs: tuple[Any, ...], output: Triple) -> None:
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*output[1:], inputs[0], torch.stack(inputs[1:5]))
     ctx.options = inputs[5:]
 
 
+def _pull_back_normalisation(ctx: Any, given: Tensor | None, *unused: None) -> tuple[Tensor | None, ...]:
+    gradients = [None] * 3 if given is None else normalise_backward(given, *ctx.saved_tensors, *ctx.options)
+    return *gradients, *[None] * 5
+
+
+def _fake_normalise_backward(given: Tensor, chosen: Tensor, winners: Tensor, x: Tensor, *options: object) -> Triple:
+    return _fake_like(x), x.new_empty(x.shape[1]), x.new_empty(x.shape[1])
+
+
 moments = define(_moments, lambda x: x.new_empty(2, x.shape[1]))
-normalise_backward = define(_normalise_backward, lambda given, x, gain, *_: (_fake_like(x), gain.clone(), gain.clone()))
-normalise = define(
-    _normalise,
-    _fake_like,
-    lambda ctx, given: (*normalise_backward(given, *ctx.saved_tensors, *ctx.options), None, None, None, None),
-    _keep_normalisation,
-)
+normalise_backward = define(_normalise_backward, _fake_normalise_backward)
+normalise = define(_normalise, _fake_normalise, _pull_back_normalisation, _keep_normalisation)
 
 
 def _max_pool(x: Tensor, kernel: int, stride: int, padding: int) -> Pair:
@@ -150,7 +178,7 @@ def _max_pool_backward(
     given: Tensor, winners: Tensor, shape: Sequence[int], kernel: int, stride: int, padding: int
 ) -> Tensor:
     pool = MaxPool("pool", kernel=kernel, stride=stride, padding=padding)
-    gradient: Tensor = _call(live.max_pool_gradient, given, winners, shape, pool)
+    gradient: Tensor = _call(live.max_pool_gradient, given, winners, pool, new_maps(shape[0], Shape(*shape[1:])), False)
     return gradient
 
 

@@ -70,13 +70,15 @@ def max_pool(x: Floats, pool: MaxPool, threads: int) -> tuple[Floats, Floats]:
     """The result, and its winners."""
     shape = pool.output(Shape(*x.shape[1:]))
     y, winners = new_maps(len(x), shape), aligned(*winners_shape(len(x), shape))
-    _pool(threads, x, y, winners.transpose(0, 3, 1, 2), pool, False)
+    _pool(threads, x, y, winners.transpose(0, 3, 1, 2), pool)
     return y, winners
 
 
-def max_pool_gradient(given: Floats, winners: Floats, x_shape: tuple[int, ...], pool: MaxPool, threads: int) -> Floats:
-    gradient = new_maps(len(given), Shape(*x_shape[1:]))
-    _pool(threads, gradient, given, winners.transpose(0, 3, 1, 2), pool, True)
+def max_pool_gradient(
+    given: Floats, winners: Floats, pool: MaxPool, gradient: Floats, adds: bool, threads: int
+) -> Floats:
+    """Write it to `gradient`, which is from `new_maps`, or add it there."""
+    _unpool(threads, gradient, given, winners.transpose(0, 3, 1, 2), pool, adds)
     return gradient
 
 
@@ -147,8 +149,13 @@ def _blend(program: Program, given: Map, kept: Map, target: Map, table: int, rel
 
 
 @planned
-def _pool(program: Program, source: Map, target: Map, winners: Map, pool: MaxPool, backward: bool) -> None:
-    source, target = (source, _vectors(program, target)) if backward else (_vectors(program, source), target)
-    job = Pooling(source, target, pool.kernel, pool.stride, pool.padding, 0, False, NO_MAP, winners)
-    kernel, written = (pooling.max_pool_backward, source) if backward else (pooling.max_pool, target)
-    program.add(kernel, job, written.rows, pooling.scratch_size(job))
+def _pool(program: Program, x: Map, y: Map, winners: Map, pool: MaxPool) -> None:
+    job = Pooling(_vectors(program, x), y, pool.kernel, pool.stride, pool.padding, 0, False, NO_MAP, winners)
+    program.add(pooling.max_pool, job, y.rows, pooling.scratch_size(job))
+
+
+@planned
+def _unpool(program: Program, gradient: Map, given: Map, winners: Map, pool: MaxPool, adds: bool) -> None:
+    window = pool.kernel, pool.stride, pool.padding
+    job = Pooling(gradient, _vectors(program, given), *window, 0, False, NO_MAP, winners, adds)
+    program.add(pooling.max_pool_backward, job, gradient.rows)
