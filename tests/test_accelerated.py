@@ -96,6 +96,15 @@ def test_every_parameters_gradient_and_the_running_statistics(name):
         assert relative_error(ours, expected) < 1e-5
 
 
+def test_pretrained_weights_as_they_lie_in_their_file():
+    net, x = vggnet.load(head=False), rescaled(CAT, 48)[None]
+    exact = in_float64(net)
+    for one, pictures in ((vggnet.accelerate(net), x), (exact, x.double())):
+        one(pictures).square().sum().backward()
+    for ours, expected in zip(net.parameters(), exact.parameters(), strict=True):
+        assert relative_error(ours.grad, expected.grad) < 2e-2
+
+
 @pytest.fixture
 def net():
     return random_net("vgg11_bn", width=0.15, size=32, classes=9, dropout=0).requires_grad_()

@@ -12,10 +12,9 @@ from typing import Any
 import numpy as np
 
 from vggnet.architecture import Conv
-from vggnet.engine.cpu.packing import absorbs, aligned, new_maps, pack, unpack
+from vggnet.engine.cpu.packing import absorbs, aligned, new_maps, pack, readable, unpack
 from vggnet.engine.route import Route
 from vggnet.engine.stages import fuse
-from vggnet.errors import VGGError
 from vggnet.threads import in_parallel, thread_count
 from vggnet.weights import Floats, Model
 
@@ -73,7 +72,7 @@ class Engine:
         from vggnet.engine.cpu.tape import tape_length
 
         maps = {stage.name: new_maps(len(x), shape, stage.conv) for stage, shape in route.outputs()}
-        tape, x = aligned(len(x), tape_length(route)), _readable(x)
+        tape, x = aligned(len(x), tape_length(route)), readable(x)
         self._launch(Forward, route, [tape, x, *maps.values()], threads, x.strides)
         return maps, tape
 
@@ -97,7 +96,7 @@ class Engine:
         shape, result = route.shapes[0], total
         if result is None:
             result = aligned(len(tape), *shape) if route.convention else new_maps(len(tape), shape)
-        arrays = [result, *(_readable(gradients[name]) for name in route.wanted)]
+        arrays = [result, *(readable(gradients[name]) for name in route.wanted)]
         expected = [shape, *(shape for _, shape in route.outputs())]
         assert [array.shape for array in arrays] == [(len(tape), *shape) for shape in expected]
         strides = tuple(array.strides for array in arrays)
@@ -147,9 +146,3 @@ def _load_kernels() -> None:
 
 def _plan(tensors: Mapping[str, Floats], planner: type, route: Route, images: int, threads: int, *details: Any) -> Any:
     return planner(tensors, route, images, threads).plan(*details)
-
-
-def _readable(x: Floats) -> Floats:
-    if x.dtype != np.float32:
-        raise VGGError(f"the engine takes float32, not {x.dtype}")
-    return x if x.flags.aligned and min(x.strides) >= 0 else x.copy()

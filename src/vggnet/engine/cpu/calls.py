@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vggnet.engine.cpu.jobs import Map
+from vggnet.engine.cpu.packing import readable
 from vggnet.engine.cpu.program import Program
 
 
@@ -32,6 +33,7 @@ def planned(plan: Callable[..., None]) -> Callable[..., None]:
         return program
 
     def run(threads: int, *arguments: Any) -> None:
+        arguments = tuple(readable(one) if getattr(one, "ndim", 0) == 4 else one for one in arguments)
         keys = (_Layout(one.shape, one.strides) if isinstance(one, np.ndarray) else one for one in arguments)
         program_for(threads, *keys).run([one for one in arguments if isinstance(one, np.ndarray)])
 

@@ -78,7 +78,7 @@ def max_pool_gradient(
     given: Floats, winners: Floats, pool: MaxPool, gradient: Floats, adds: bool, threads: int
 ) -> Floats:
     """Write it to `gradient`, which is from `new_maps`, or add it there."""
-    _unpool(threads, gradient, given, winners.transpose(0, 3, 1, 2), pool, adds)
+    _unpool(threads, gradient, given, winners.view(np.float32).transpose(0, 3, 1, 2), pool, adds)
     return gradient
 
 

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from vggnet.architecture import Conv, FullyConnected, MaxPool, Shape
 from vggnet.engine.cpu.target import LINE, PANEL, WIDE_PANEL
 from vggnet.engine.cpu.toom_cook import TILES
+from vggnet.errors import VGGError
 from vggnet.weights import Floats
 
 
@@ -21,6 +22,13 @@ def aligned(*shape: int) -> Floats:
 def address(array: NDArray[np.generic]) -> int:
     """Where an array starts, counted in floats."""
     return array.ctypes.data // 4
+
+
+def readable(x: Floats) -> Floats:
+    """The array, or a copy if addresses cannot describe it. Weights mapped from a file can start at any byte."""
+    if x.dtype != np.float32:
+        raise VGGError(f"the engine takes float32, not {x.dtype}")
+    return x if x.flags.aligned and min(x.strides) >= 0 else x.copy()
 
 
 def uses_winograd(conv: Conv) -> bool:

@@ -1,0 +1,59 @@
+"""The engine's gradients against float64, and tiled losses against whole ones, as relative errors on photos.
+
+python benchmarks/gradients.py PHOTOS
+"""
+
+import copy
+import sys
+
+import torch
+from losses import PAIRS, pictures
+from torch.nn import functional
+
+import vggnet
+
+PHOTOS, SIDE = 6, 160
+
+
+def error(found, exact):
+    return float((found - exact).norm() / exact.norm())
+
+
+def value_and_gradient(loss, x, y):
+    x = x.clone().requires_grad_()
+    value = loss(x, y).mean()
+    return value.detach().double(), torch.autograd.grad(value, x)[0].double()
+
+
+def report(what, pairs):
+    errors = [[error(*pair) for pair in zip(found, exact, strict=True)] for found, exact in pairs]
+    value, gradient = map(max, zip(*errors, strict=True))
+    print(f"{what}: value {value:.1e}, gradient {gradient:.1e} at worst", flush=True)
+
+
+photos = list(zip(*(batch.split(1) for batch in pictures(sys.argv[1], SIDE, PHOTOS)), strict=True))
+for name, (make, make_peer) in PAIRS.items():
+    ours, exact = make(), make_peer(torch.float64)
+    report(
+        name, ((value_and_gradient(ours, x, y), value_and_gradient(exact, x.double(), y.double())) for x, y in photos)
+    )
+
+x, y = (batch[..., :501, :437] for batch in pictures(sys.argv[1], 512, 1))
+styled = {"layers": "relu4_2", "style": [f"relu{block}_1" for block in range(1, 6)], "distance": "gram"}
+for kind, options in [
+    (vggnet.LPIPS, {}),
+    (vggnet.DISTS, {}),
+    (vggnet.PerceptualLoss, styled),
+    (vggnet.PerceptualLoss, {"layers": "relu5_3"}),
+]:
+    losses = (kind(value_range=(0, 1), memory=memory, **options) for memory in (1.6e8, None))
+    report(
+        f"{kind.__name__} {options.get('distance', '')} in tiles", [[value_and_gradient(loss, x, y) for loss in losses]]
+    )
+
+net, x = vggnet.load("vgg16"), pictures(sys.argv[1], 224, 2)[0]
+exact = copy.deepcopy(net).double()
+for one, batch in ((vggnet.accelerate(net), x), (exact, x.double())):
+    functional.cross_entropy(one(batch), torch.arange(len(x))).backward()
+worst = max(error(ours.grad, theirs.grad) for ours, theirs in zip(net.parameters(), exact.parameters(), strict=True))
+print(f"accelerate: {worst:.1e} for VGG-16's worst parameter")
