@@ -194,9 +194,7 @@ def test_layers_saved_without_the_newer_fields_still_open():
     assert Architecture.from_data(data) == architecture
 
 
-@pytest.mark.parametrize(
-    "layer", [Conv("odd", channels=3, groups=3), MaxPool("odd", round_up=True), AveragePool("odd")]
-)
+@pytest.mark.parametrize("layer", [Conv("odd", channels=3, groups=3), AveragePool("odd", round_up=True)])
 def test_the_engine_refuses_by_name_what_it_cannot_run(layer):
     with pytest.raises(VGGError, match="cannot run odd"):
         fuse([Conv("conv1", channels=3), layer], ["odd"], lambda conv, pool: True)
