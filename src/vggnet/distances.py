@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from vggnet import images
-from vggnet.errors import PictureError, VGGError
+from vggnet.errors import PictureError, VGGError, chosen
 from vggnet.images import Picture
 from vggnet.network import Runner
 from vggnet.perceptual import DISTS, LPIPS
@@ -24,9 +24,7 @@ class Comparer:
     """Distances between paths, PIL images or arrays of the same size."""
 
     def __init__(self, metric: str = "lpips", *, model: Source | Runner = "vgg16") -> None:
-        if metric.lower() not in METRICS:
-            raise VGGError(f"there is no metric {metric!r}: choose from {', '.join(METRICS)}")
-        self._loss = METRICS[metric.lower()](value_range=(0, 255), model=model)
+        self._loss = METRICS[chosen("metric", metric, METRICS)](value_range=(0, 255), model=model)
 
     def __call__(self, first: Picture, second: Picture) -> float:
         return float(self._loss(*_tensors(first, second)))

@@ -14,3 +14,10 @@ class PictureError(VGGError):
 def check_options(given: Iterable[str], known: Collection[str]) -> None:
     if unknown := set(given).difference(known):
         raise VGGError(f"{min(unknown)} is not an option: choose from {', '.join(known)}")
+
+
+def chosen(option: str, choice: str, choices: Collection[str]) -> str:
+    """The one of `choices` that is meant, in any letter case."""
+    if str(choice).lower() not in choices:
+        raise VGGError(f"there is no {option} {choice!r}: choose from {', '.join(choices)}")
+    return choice.lower()

@@ -74,14 +74,14 @@ def _halves(module: nn.Module, x: Tensor) -> bool:
 def _normalise(norm: nn.BatchNorm2d, x: Tensor, relu: bool, pools: bool) -> Tensor:
     assert norm.momentum is not None
     assert norm.running_mean is not None and norm.running_var is not None and norm.num_batches_tracked is not None
-    mean, variance = (
-        operators.moments(x.detach()) if norm.training else torch.stack([norm.running_mean, norm.running_var])
-    )
     if norm.training:
+        mean, variance = operators.moments(x.detach())
         count = x.numel() // x.shape[1]
         norm.running_mean.lerp_(mean, norm.momentum)
         norm.running_var.lerp_(variance * (count / (count - 1)), norm.momentum)
         norm.num_batches_tracked += 1
+    else:
+        mean, variance = torch.stack([norm.running_mean, norm.running_var])
     inverse_std = (variance + norm.eps).rsqrt()
     y: Tensor = operators.normalise(x, norm.weight, norm.bias, mean, inverse_std, relu, norm.training, pools)[0]
     return y

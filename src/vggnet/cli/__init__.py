@@ -13,8 +13,13 @@ from vggnet.cli.output import complain
 from vggnet.errors import VGGError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for module in (classify, evaluate, embed, train, distance, stylize, describe):
-    app.command()(getattr(module, module.__name__.rpartition(".")[2]))
+app.command()(classify.classify)
+app.command()(evaluate.evaluate)
+app.command()(embed.embed)
+app.command()(train.train)
+app.command()(distance.distance)
+app.command()(stylize.stylize)
+app.command()(describe.describe)
 
 
 @app.callback(invoke_without_command=True)

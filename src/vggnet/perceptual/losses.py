@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from vggnet.architecture import AveragePool, L2Pool, Layer, MaxPool
 from vggnet.engine.cpu.jobs import ABSOLUTE, SQUARED, UNIT_SQUARED
-from vggnet.errors import VGGError
+from vggnet.errors import VGGError, chosen
 from vggnet.frozen.module import check_freezable
 from vggnet.network import Runner
 from vggnet.perceptual.distance import Distance, Features
@@ -66,7 +66,7 @@ class PerceptualLoss(Distance):
         if isinstance(layers, str) and not (preset or layers[-1:].isdigit()):
             raise VGGError(f"there is no preset {layers!r}: choose from {', '.join(PRESETS)}, or name layers")
         preset = preset or Preset(_weights(layers), "l1", "vgg16")
-        distance, grams = _chosen("distance", distance or preset.distance, DISTANCES), _weights(style or ())
+        distance, grams = chosen("distance", distance or preset.distance, DISTANCES), _weights(style or ())
         net = _model_up_to(preset.model if model is None else model, [*preset.layers, *grams], pooling)
         terms: list[Term] = []
         for name, weight in preset.layers.items():
@@ -148,7 +148,7 @@ def _model_up_to(source: Source | Runner, names: Iterable[str], pooling: str) ->
     if not isinstance(source, str | PathLike | Runner):
         raise VGGError(f"model takes a name, a file or one of vggnet's networks, not {type(source).__name__}")
     model = source.to_model() if isinstance(source, Runner) else open_model(source)
-    architecture, pooling = model.architecture, _chosen("pooling", pooling, POOLINGS)
+    architecture, pooling = model.architecture, chosen("pooling", pooling, POOLINGS)
     if not (depths := [architecture.index(name) for name in names]):
         raise VGGError(f"name at least one layer: choose from {', '.join(architecture.names)}")
     layers = architecture.layers[: max(depths) + 1]
@@ -191,9 +191,3 @@ def _weights(layers: Layers | str) -> dict[str, float]:
 
 def _is_weight(weight: object) -> bool:
     return isinstance(weight, Real) and isfinite(weight) and float(weight) >= 0
-
-
-def _chosen(option: str, choice: str, choices: Sequence[str]) -> str:
-    if str(choice).lower() not in choices:
-        raise VGGError(f"there is no {option} {choice!r}: choose from {', '.join(choices)}")
-    return choice.lower()

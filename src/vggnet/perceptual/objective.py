@@ -52,12 +52,11 @@ class Objective:
         def parts(images: slice, tile: Tile) -> list[Tensor]:
             return [term.map(*pair) for term, pair in zip(terms, self._pairs(x, y, fixed, images, tile), strict=True)]
 
-        wholes = [x.new_empty(len(x), 1, *self.tiler.shapes(*x.shape[2:])[term.layer][1:]) for term in terms]
-        groups, tiles = self._split(x)
+        shapes, (groups, tiles) = self.tiler.shapes(*x.shape[2:]), self._split(x)
+        wholes = [x.new_empty(len(x), 1, *shapes[term.layer][1:]) for term in terms]
+        run = _recomputed(parts, len(groups) * len(tiles))
         for images, tile in _pieces(groups, tiles):
-            for term, whole, part in zip(
-                terms, wholes, _recomputed(parts, len(groups) * len(tiles))(images, tile), strict=True
-            ):
+            for term, whole, part in zip(terms, wholes, run(images, tile), strict=True):
                 tile.place(whole[images], self.tiler.strides[term.layer]).copy_(part)
         return wholes
 

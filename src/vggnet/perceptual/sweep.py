@@ -39,7 +39,8 @@ class Sweep:
         self._compared = {term.layer for term in objective.terms}
         # Pools run by themselves, so that a large map can go as soon as it has been pooled.
         pools = {side.name for pair in pairwise(self._tiler.layers) if isinstance(pair[1], Pool) for side in pair}
-        self._stops = [name for name in self._shapes if name in {PIXELS, *self._compared, *pools}]
+        stops = {PIXELS, *self._compared, *pools}
+        self._stops = [name for name in self._shapes if name in stops]
         self._last_live = max((self._stops.index(term.layer) for term in objective.live_terms(fixed)), default=0)
 
     def run(self, gradient: Tensor | None) -> Tensor:

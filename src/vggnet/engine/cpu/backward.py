@@ -34,7 +34,9 @@ class Backward(Planner):
             return self.program
         if large < depth:
             shape = route.shapes[large]
-            between = self.new_map(self.program.temporary(), self.images, shape, padded_channels(None, shape.channels))
+            between = self.program.new_map(
+                self.program.temporary(), self.images, shape, padded_channels(None, shape.channels)
+            )
             gradient = self._chain(gradient, range(large, depth), given, self.tape, between, adds=False)
         for image in range(self.images):
             own, tape = {i: maps.image(image) for i, maps in given.items()}, [kept.image(image) for kept in self.tape]

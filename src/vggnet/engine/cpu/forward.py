@@ -33,7 +33,7 @@ class Forward(Planner):
             if stage.name in route.wanted:
                 lasting[index] = Map.dense(self.program.argument(), self.images, shape, room)
             elif index == large - 1:
-                lasting[index] = self.new_map(self.program.temporary(), self.images, shape, room)
+                lasting[index] = self.program.new_map(self.program.temporary(), self.images, shape, room)
 
         for image in range(self.images if large else 0):
             own = {index: maps.image(image) for index, maps in lasting.items()}

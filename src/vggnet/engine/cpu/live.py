@@ -3,8 +3,6 @@
 Maps are (N, C, H, W) float32 with any strides. Those that are returned are stored channels last.
 """
 
-from math import prod
-
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
@@ -16,6 +14,7 @@ from vggnet.engine.cpu.kernels import channelwise, layout, pooling
 from vggnet.engine.cpu.kernels.memory import pieces
 from vggnet.engine.cpu.packing import aligned, new_maps, padded_channels
 from vggnet.engine.cpu.program import Program
+from vggnet.engine.cpu.tape import winners_room
 from vggnet.engine.cpu.target import LANES, PANEL
 from vggnet.weights import Floats
 
@@ -62,8 +61,7 @@ def blend(
 
 
 def winners_shape(images: int, pooled: Shape) -> tuple[int, ...]:
-    """In floats, of which each holds four winners."""
-    return images, pooled.height, pooled.width, pieces(pooled.channels, LANES) * LANES // 4
+    return images, pooled.height, pooled.width, winners_room(pooled.channels)
 
 
 def max_pool(x: Floats, pool: MaxPool, threads: int) -> tuple[Floats, Floats]:
@@ -110,8 +108,7 @@ def _vectors(program: Program, maps: Map) -> Map:
     """The same values, where kernels can read whole vectors of channels."""
     if maps.has_whole_vectors:
         return maps
-    copy = Map.dense(program.temporary(), maps.images, maps.shape, maps.channels)
-    program.reserve(copy.address, maps.images * prod(maps.shape) + LANES)
+    copy = program.new_map(program.temporary(), maps.images, maps.shape, maps.channels)
     program.add(layout.pointwise, Pointwise(maps, copy, constant_finish(program, maps.channels)), maps.rows)
     return copy
 

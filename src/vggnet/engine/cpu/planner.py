@@ -12,7 +12,6 @@ from vggnet.engine.cpu.jobs import Finish, Map, Normalisation, Pointwise, Poolin
 from vggnet.engine.cpu.kernels import layout
 from vggnet.engine.cpu.program import Program
 from vggnet.engine.cpu.tape import Kept
-from vggnet.engine.cpu.target import LANES
 from vggnet.engine.route import Route
 from vggnet.engine.stages import Stage
 from vggnet.weights import Floats
@@ -32,15 +31,10 @@ class Planner:
         self.large_stages = next(small, len(route.stages))
         self._alternating = self.program.temporary(), self.program.temporary()
 
-    def new_map(self, buffer: int, images: int, shape: Shape, pixel_stride: int) -> Map:
-        maps = Map.dense(buffer, images, shape, pixel_stride)
-        self.program.reserve(buffer, images * maps.image_stride + LANES)  # the last pixel is read as a whole vector
-        return maps
-
     def spare_map(self, beside: Map, shape: Shape, pixel_stride: int) -> Map:
         """Room that lasts for one more stage, and does not overlap `beside`."""
         buffer = self._alternating[beside.address == self._alternating[0]]
-        return self.new_map(buffer, beside.images, shape, pixel_stride)
+        return self.program.new_map(buffer, beside.images, shape, pixel_stride)
 
     def pointwise(self, source: Map, target: Map, finish: Finish | None = None, adds: bool = False) -> Map:
         job = Pointwise(source, target, finish or constant_finish(self.program, target.channels), adds)

@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from vggnet.architecture import Shape
 from vggnet.engine.cpu.compiler import Kernel, compiled
+from vggnet.engine.cpu.jobs import Map
 from vggnet.engine.cpu.kernels.worker import work
 from vggnet.engine.cpu.packing import address, aligned
-from vggnet.engine.cpu.target import LINE
+from vggnet.engine.cpu.target import LANES, LINE
 from vggnet.engine.cpu.workspace import borrowed
 from vggnet.threads import get_help
 from vggnet.weights import Floats
@@ -63,6 +65,11 @@ class Program:
     def reserve(self, temporary: int, floats: int) -> None:
         buffer = temporary >> BUFFER_SHIFT
         self._temporaries[buffer] = max(self._temporaries[buffer], floats)
+
+    def new_map(self, temporary: int, images: int, shape: Shape, pixel_stride: int) -> Map:
+        maps = Map.dense(temporary, images, shape, pixel_stride)
+        self.reserve(temporary, images * maps.image_stride + LANES)  # the last pixel is read as a whole vector
+        return maps
 
     def shared(self, floats: int) -> int:
         """The address of room in which one step leaves something for the next."""

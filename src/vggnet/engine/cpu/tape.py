@@ -25,6 +25,11 @@ class Kept(NamedTuple):
         return Kept(*(maps.image(index) for maps in self))
 
 
+def winners_room(channels: int) -> int:
+    """The floats that a pixel's winners take: a byte each, written as whole vectors."""
+    return pieces(channels, LANES) * LANES // 4
+
+
 def tape_length(route: Route) -> int:
     return _offsets(route)[1]
 
@@ -59,4 +64,4 @@ def _parts(stage: Stage, taken: Shape, given: Shape) -> Iterator[tuple[str, Map]
     if isinstance(stage.pool, L2Pool):
         yield "target", Map.dense(0, 1, given, given.channels)
     if isinstance(stage.pool, MaxPool):
-        yield "target", Map.dense(0, 1, given, pieces(given.channels, LANES) * LANES // 4)
+        yield "target", Map.dense(0, 1, given, winners_room(given.channels))
