@@ -5,6 +5,7 @@ import statistics
 import subprocess
 import time
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 SETTLE_SECONDS = 0.25
 """Long enough for the last contestant's spinning threads to go to sleep."""
@@ -34,3 +35,8 @@ def run_process(command: Sequence[object]) -> tuple[float, float]:
     if status:
         raise subprocess.CalledProcessError(status, process.args)
     return time.perf_counter() - start, usage.ru_maxrss / 1024
+
+
+def relative_error(found: Any, exact: Any) -> float:
+    """Of two tensors."""
+    return float((found.detach() - exact.detach()).norm() / exact.detach().norm())

@@ -1,3 +1,4 @@
+import gpu  # noqa: F401, since it must set Triton up before anything imports that
 import pytest
 import torch
 from hypothesis import settings

@@ -136,7 +136,9 @@ def test_a_blank_or_tiny_picture_gets_a_box_within_it(small_model, size):
 @pytest.mark.parametrize(("method", "layer"), [("grad-cam", "relu5_2"), ("layer-cam", "conv3_1"), ("grad-cam", "fc6")])
 def test_heat_maps_are_autograds(small_model, method, layer):
     net, x, classes = vggnet.load(small_model), torch.rand(1, 3, 230, 270), [*range(7), 3, 0]
-    maps = heat_maps(Engine(net.to_model()), x.numpy(), classes, layer, method, 2)
+    view = x[0].mul(255).byte().movedim(0, -1).numpy()
+    x = torch.from_numpy(view).movedim(-1, 0)[None] / 255
+    maps = heat_maps(Engine(net.to_model()), view, classes, layer, method, 2)
     features = in_float64(net).activations(x.double(), layer)[layer].detach().requires_grad_()
     scores = in_float64(net).activations(features, "fc8", after=layer)["fc8"].mean((0, 2, 3))
     gradients = torch.cat([torch.autograd.grad(scores[index], features, retain_graph=True)[0] for index in classes])

@@ -16,7 +16,7 @@ import vggnet
 from vggnet.perceptual import losses, tiles
 
 sys.path.append(str(ROOT / "benchmarks"))
-import loss_peers
+from peers import losses as loss_peers
 
 UNIT = {"value_range": (0, 1)}
 LAYERS = {"conv1_2": 0.5, "relu2_2": 2.0, "pool2": 1.0, "relu3_3": 1.0}

@@ -14,30 +14,40 @@ from vggnet import images
 from vggnet.errors import PictureError, VGGError, chosen
 from vggnet.images import Picture
 from vggnet.network import Runner
+from vggnet.network.devices import find_device, within_memory
 from vggnet.perceptual import DISTS, LPIPS
 from vggnet.weights import Floats, Source
 
 METRICS: dict[str, type[LPIPS | DISTS]] = {"lpips": LPIPS, "dists": DISTS}
+MEND = "use smaller pictures"
 
 
 class Comparer:
     """Distances between paths, PIL images or arrays of the same size."""
 
     def __init__(
-        self, metric: str = "lpips", *, model: Source | Runner = "vgg16", convention: str | None = None
+        self,
+        metric: str = "lpips",
+        *,
+        model: Source | Runner = "vgg16",
+        convention: str | None = None,
+        device: str = "cpu",
     ) -> None:
+        self._device = find_device(device)
         self._loss = METRICS[chosen("metric", metric, METRICS)](
             value_range=(0, 255), model=model, convention=convention
         )
 
+    @within_memory(MEND)
     def __call__(self, first: Picture, second: Picture) -> float:
-        return float(self._loss(*_tensors(first, second)))
+        return float(self._loss(*_tensors(first, second, self._device)))
 
+    @within_memory(MEND)
     def map(self, first: Picture, second: Picture) -> Floats:
         """(H, W): where the pictures differ."""
         if not isinstance(self._loss, LPIPS):
             raise VGGError("only lpips has a map, since dists compares whole pictures' statistics")
-        values: Floats = self._loss.map(*_tensors(first, second))[0, 0].numpy()
+        values: Floats = self._loss.map(*_tensors(first, second, self._device))[0, 0].numpy(force=True)
         return values
 
 
@@ -65,9 +75,9 @@ def _by_loose_name(names: Iterable[Path]) -> defaultdict[str, list[Path]]:
     return groups
 
 
-def _tensors(first: Picture, second: Picture) -> list[Tensor]:
+def _tensors(first: Picture, second: Picture, device: torch.device) -> list[Tensor]:
     pictures = [images.read_named(picture) for picture in (first, second)]
     if pictures[0].size != pictures[1].size:
         sizes = " and ".join(f"{picture.width}x{picture.height}" for picture in pictures)
         raise PictureError(f"the pictures are {sizes}: resize one to match the other")
-    return [torch.from_numpy(np.array(picture)).permute(2, 0, 1)[None].float() for picture in pictures]
+    return [torch.from_numpy(np.array(picture)).to(device).permute(2, 0, 1)[None].float() for picture in pictures]

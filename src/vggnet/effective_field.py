@@ -15,6 +15,7 @@ from vggnet.architecture import Architecture, Conv, GlobalPool, Window
 from vggnet.errors import VGGError
 from vggnet.images import Picture
 from vggnet.network import Runner, load
+from vggnet.network.devices import find_device
 from vggnet.protocols import usual_scale
 from vggnet.weights import Source
 
@@ -81,12 +82,14 @@ def effective_fields(
     layers: str | Iterable[str] = (),
     *,
     convention: str | None = None,
+    device: str = "cpu",
 ) -> EffectiveFields:
     """The gradient of the sum of a layer's channels at the photo's centre. Each photo counts equally.
 
-    By default `layers` are each block's last convolution. A network given in train mode is refused.
+    By default `layers` are each block's last convolution. A network given in train mode is refused. `device` is for
+    a model that is given by its name or file.
     """
-    net = model if isinstance(model, Runner) else load(model, convention=convention)
+    net = model if isinstance(model, Runner) else load(model, convention=convention).to(find_device(device))
     if net.training:
         raise VGGError("the network is in train mode, where dropout and batch norm differ: call net.eval() first")
     sheet = describe(net.architecture)

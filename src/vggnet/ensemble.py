@@ -19,7 +19,7 @@ from vggnet.engine import Engine
 from vggnet.errors import PictureError, VGGError, check_options
 from vggnet.images import Picture
 from vggnet.protocols import Pixels, Protocol
-from vggnet.threads import in_parallel, thread_count
+from vggnet.threads import ahead, in_parallel, thread_count
 from vggnet.weights import Floats, Model, Source, open_model
 
 T = TypeVar("T")
@@ -46,6 +46,7 @@ class Viewing(TypedDict, total=False):
     scales: int | Sequence[int] | None
     mirror: bool | None
     threads: int | None
+    device: str | None
     convention: str | None
 
 
@@ -81,6 +82,7 @@ class Ensemble:
         sources = models if isinstance(models, Sequence) and not isinstance(models, str) else [models]
         if not sources:
             raise VGGError("give at least one model")
+        self._on_cpu = _is_cpu(viewing.get("device"))
         self.members = [_member(source, viewing, layer, usual) for source in sources]
         values = sum(3 * frame.width * frame.height for own in self._frames((1, 1)) for group in own for frame in group)
         self._batch = max(1, min(MOST_PICTURES_AT_ONCE, VALUES_AT_ONCE // values))
@@ -102,8 +104,9 @@ class Ensemble:
 
     def show(self, pictures: Iterable[Picture], look: Look[T]) -> Iterator[tuple[Picture, Seen[T] | PictureError]]:
         remaining = iter(pictures)
-        while batch := list(islice(remaining, self._batch)):
-            cuts = in_parallel([partial(self._read, picture) for picture in batch], self.threads)
+        readings = (partial(self._read_all, batch) for batch in iter(lambda: list(islice(remaining, self._batch)), []))
+        # The cores decode the next batch while a GPU has this one.
+        for batch, cuts in (read() for read in readings) if self._on_cpu else ahead(readings):
             good = [cut.members for cut in cuts if not isinstance(cut, PictureError)]
             outputs = [_run(member, [cut[i] for cut in good], look) for i, member in enumerate(self.members)]
             for picture, cut in zip(batch, cuts, strict=True):
@@ -111,10 +114,13 @@ class Ensemble:
 
     def maps(self, member: Member, views: Sequence[Pixels], layers: Sequence[str]) -> dict[str, Floats]:
         """The layers as (views, channels, h, w), for views of one size."""
-        maps = member.engine.activations(as_batch(views), layers, threads=self.threads)
+        maps = member.engine.look_at(views, layers, self.threads)
         if not np.isfinite(maps[layers[-1]]).all():
             raise VGGError(f"{member.name} gives values that are not finite: it is damaged, or its training diverged")
         return maps
+
+    def _read_all(self, batch: list[Picture]) -> tuple[list[Picture], list[Seen[Pixels] | PictureError]]:
+        return batch, in_parallel([partial(self._read, picture) for picture in batch], self.threads)
 
     def _read(self, picture: Picture) -> Seen[Pixels] | PictureError:
         @cache
@@ -133,12 +139,6 @@ class Ensemble:
 
     def _frames(self, size: Size) -> list[list[list[Frame]]]:
         return [member.protocol.frames(size, member.engine.architecture.size) for member in self.members]
-
-
-def as_batch(views: Sequence[Pixels]) -> Floats:
-    x = np.stack(views, dtype=np.float32).transpose(0, 3, 1, 2)
-    x /= 255
-    return x
 
 
 def _run(
@@ -169,9 +169,20 @@ def _member(source: Source, viewing: Viewing, layer: Chosen, usual: str) -> Memb
     least = smallest_input(layers) if protocol.name == "dense" else architecture.size
     if min(protocol.scales) < least:
         raise VGGError(f"a scale of {min(protocol.scales)} is too small: {source} needs at least {least} here")
-    return Member(
-        os.fspath(source), Engine(model.trunk if layers[-1] in architecture.trunk_layers else model), protocol, layer
-    )
+    engine = _engine(model.trunk if layers[-1] in architecture.trunk_layers else model, viewing.get("device"))
+    return Member(os.fspath(source), engine, protocol, layer)
+
+
+def _is_cpu(device: str | None) -> bool:
+    return str(device or "cpu").lower() == "cpu"
+
+
+def _engine(model: Model, device: str | None) -> Engine:
+    if _is_cpu(device):
+        return Engine(model, preloads=True)
+    from vggnet.frozen.on_device import OnDevice  # which imports PyTorch
+
+    return OnDevice(model, str(device))
 
 
 def _protocol(model: Model, viewing: Viewing, usual: str) -> Protocol:

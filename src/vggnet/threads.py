@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import ContextVar
@@ -68,6 +68,18 @@ def in_parallel(calls: Sequence[Callable[[], T]], threads: int) -> list[T]:
         finally:
             waiting.clear()  # after Ctrl-C the others stop too
     return [result.result() for result in results]
+
+
+def ahead(calls: Iterable[Callable[[], T]]) -> Iterator[T]:
+    """The calls' results. Each is made on another thread while the one before is in use."""
+    with ThreadPoolExecutor(1, "vggnet") as pool:
+        coming = None
+        for call in calls:
+            ready, coming = coming, pool.submit(call)
+            if ready:
+                yield ready.result()
+        if coming:
+            yield coming.result()
 
 
 @cache

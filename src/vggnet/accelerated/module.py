@@ -12,8 +12,8 @@ from torch.nn.modules import module as hooks
 from vggnet.accelerated import operators
 from vggnet.engine.route import WIDEST_RECORDED_POOL
 from vggnet.errors import VGGError
+from vggnet.frozen.backends import suits_engine
 from vggnet.frozen.layout import stored_like
-from vggnet.frozen.operators import suits_engine
 from vggnet.network import Network, Runner
 from vggnet.network.foreign import check_layers
 from vggnet.network.modules import Branches, is_customised, square_window
@@ -101,7 +101,7 @@ def _plain_branches(module: nn.Module) -> list[list[nn.Module]]:
 
 
 def _runs_on_engine(module: nn.Module, x: Tensor) -> bool:
-    if _has_hooks(module) or not suits_engine(x) or not x.numel() or x.ndim != 4:
+    if _has_hooks(module) or not (x.is_cpu and suits_engine(x)) or not x.numel() or x.ndim != 4:
         return False
     if any(not (tensor.is_cpu and tensor.dtype == torch.float32) for tensor in module.parameters()):
         return False

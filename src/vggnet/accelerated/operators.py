@@ -9,7 +9,8 @@ from torch import Tensor
 from vggnet.architecture import MaxPool, Shape
 from vggnet.engine.cpu import live
 from vggnet.engine.cpu.packing import new_maps
-from vggnet.frozen.operators import define, fake_maps
+from vggnet.frozen.backends import fake_maps
+from vggnet.frozen.operators import define
 
 Pair = tuple[Tensor, Tensor]
 Triple = tuple[Tensor, Tensor, Tensor]

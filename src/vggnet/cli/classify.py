@@ -27,13 +27,14 @@ def classify(
     scales: options.Scales = None,
     mirror: options.Mirror = None,
     threads: options.Threads = None,
+    device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:
     """Name what pictures show."""
     from vggnet.classify import Classifier
 
     files = options.find_pictures(paths)
-    classifier = Classifier(models or "vgg16", **options.viewing(protocol, scales, mirror, threads, convention))
+    classifier = Classifier(models or "vgg16", **options.viewing(protocol, scales, mirror, threads, device, convention))
     report(classifier.each(files, top), len(files), as_json)
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Option
 
-from vggnet.cli.options import Convention, Json, Overwrite, find_pictures, whole_numbers
+from vggnet.cli.options import Convention, Device, Json, Overwrite, find_pictures, whole_numbers
 from vggnet.cli.output import check_output, complain, progress, show
 from vggnet.errors import PictureError, VGGError
 from vggnet.files import PLOT_FORMATS
@@ -32,7 +32,7 @@ MEASURED = {*SUBJECT, "batch", "dtype", "save", "overwrite"}
 USABLE = {
     "small_filters": {"kernel"},
     "family": SUBJECT,
-    "effective": {"model", "convention", "layer", "plot", "overwrite"},
+    "effective": {"model", "convention", "device", "layer", "plot", "overwrite"},
     "explain": MEASURED,
     "against": {*MEASURED, "plot", "view"},
     "model": {*MEASURED, "plot", "view", "memory"},
@@ -76,6 +76,7 @@ def describe(
     ] = None,
     layer: Annotated[list[str] | None, Option(metavar="NAME", help="A layer for --effective; repeatable.")] = None,
     convention: Convention = None,
+    device: Device = None,
     plot: Annotated[Path | None, Option(metavar="FILE", help="Draw a picture: .png, .svg or .pdf.")] = None,
     view: Annotated[View | None, Option(help="What --plot draws. By default, the architecture.")] = None,
     save: Annotated[Path | None, Option(metavar="FILE", help="Write the architecture file, as .json.")] = None,
@@ -98,7 +99,7 @@ def describe(
         return _show(analysis.small_filters() if kernel is None else analysis.small_filters([kernel]), as_json)
     model = "vgg16" if model is None else model
     if effective:
-        return _effective(model, convention, effective, layer or [], plot, as_json)
+        return _effective(model, convention, device, effective, layer or [], plot, as_json)
 
     options: dict[str, Any] = {name: value for name, value in given.items() if name in {*CHANGES, "batch", "dtype"}}
     if blocks is not None:
@@ -121,7 +122,13 @@ def describe(
 
 
 def _effective(
-    model: str, convention: str | None, paths: list[Path], layers: list[str], plot: Path | None, as_json: bool
+    model: str,
+    convention: str | None,
+    device: str | None,
+    paths: list[Path],
+    layers: list[str],
+    plot: Path | None,
+    as_json: bool,
 ) -> None:
     from vggnet import images
 
@@ -138,7 +145,7 @@ def _effective(
             except PictureError as error:
                 complain(f"{path}: {error}")
 
-    measured = effective_fields(model, readable(), layers, convention=convention)
+    measured = effective_fields(model, readable(), layers, convention=convention, device=device or "cpu")
     if plot:
         from vggnet import plots
 

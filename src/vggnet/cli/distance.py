@@ -28,6 +28,7 @@ def distance(
     convention: options.Convention = None,
     overwrite: options.Overwrite = False,
     threads: options.Threads = None,
+    device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:
     """Measure how different pictures look."""
@@ -43,7 +44,7 @@ def distance(
     if not pairs:
         raise VGGError(f"no picture in {first} has one of the same name in {second}")
     mention("pictures left out for having no single partner", alone)
-    comparer = Comparer(metric, model=model, convention=convention)
+    comparer = Comparer(metric, model=model, convention=convention, device=device or "cpu")
     results = []
     for result in progress((_compare(comparer, *pair) for pair in pairs), total=len(pairs), unit=" pairs"):
         results.append(result)

@@ -27,6 +27,7 @@ def embed(
     normalise: Annotated[bool, typer.Option(help="Give each descriptor unit length.")] = True,
     overwrite: options.Overwrite = False,
     threads: options.Threads = None,
+    device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:
     """Describe each picture as one vector."""
@@ -42,7 +43,7 @@ def embed(
         normalise=normalise,
         skip_unreadable=True,
         progress=progress,
-        **options.viewing(protocol, scales, mirror, threads, convention),
+        **options.viewing(protocol, scales, mirror, threads, device, convention),
     )
     report_unreadable(embedding.unreadable)
     count, length = embedding.descriptors.shape

@@ -27,6 +27,7 @@ def evaluate(
     confusion: Annotated[Path | None, typer.Option(metavar="FILE.png", help="Draw the confusion matrix.")] = None,
     overwrite: options.Overwrite = False,
     threads: options.Threads = None,
+    device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:
     """Measure the error of classes, and of any boxes. After an interruption, the same command goes on."""
@@ -35,7 +36,7 @@ def evaluate(
     check_output(results, overwrite, ".csv")
     check_output(confusion, overwrite, *PLOT_FORMATS)
     images.configure_pillow()
-    viewing = options.viewing(protocol, scales, mirror, threads, convention)
+    viewing = options.viewing(protocol, scales, mirror, threads, device, convention)
     result = evaluation.evaluate(folder, models or "vgg16", labels=labels, progress=progress, **viewing)
     report_left_out(result)
     show(json.dumps(as_data(result)) if as_json else as_text(result))

@@ -37,6 +37,7 @@ def locate(
     layer: Annotated[str | None, Option(metavar="NAME", help="The heat maps' layer; the last, as relu5_3.")] = None,
     overwrite: options.Overwrite = False,
     threads: options.Threads = None,
+    device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:
     """Name what pictures show, and find where it is."""
@@ -50,7 +51,7 @@ def locate(
         drawn = out.resolve()
         files = [f for f in files if not (f.name.endswith((BOXES, HEAT)) and drawn in f.resolve().parents)] or files
     stems = _stems(files, out, [BOXES, HEAT] if method else [BOXES], overwrite) if out else {}
-    locator = Locator(models or "vgg16", **options.viewing(protocol, scales, mirror, threads, convention))
+    locator = Locator(models or "vgg16", **options.viewing(protocol, scales, mirror, threads, device, convention))
 
     def draw(path: Path, found: "list[Located]") -> None:
         from vggnet import plots

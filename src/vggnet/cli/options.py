@@ -42,6 +42,7 @@ Mirror = Annotated[
     bool | None, typer.Option(help="Also show each view's mirror image, as all protocols but center do.")
 ]
 Threads = Annotated[int | None, typer.Option(min=1, metavar="N", help="By default, one for each core.")]
+Device = Annotated[str | None, typer.Option(metavar="NAME", help="cpu, as by default, cuda or cuda:N.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace files that exist.")]
 
@@ -55,10 +56,22 @@ def whole_numbers(option: str, text: str) -> list[int]:
 
 
 def viewing(
-    protocol: str | None, scales: str | None, mirror: bool | None, threads: int | None, convention: str | None
+    protocol: str | None,
+    scales: str | None,
+    mirror: bool | None,
+    threads: int | None,
+    device: str | None,
+    convention: str | None,
 ) -> "Viewing":
     sides = None if scales is None else whole_numbers("scales", scales)
-    return {"protocol": protocol, "scales": sides, "mirror": mirror, "threads": threads, "convention": convention}
+    return {
+        "protocol": protocol,
+        "scales": sides,
+        "mirror": mirror,
+        "threads": threads,
+        "device": device,
+        "convention": convention,
+    }
 
 
 def prepare_torch(threads: int | None) -> None:

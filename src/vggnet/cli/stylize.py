@@ -48,6 +48,7 @@ def stylize(
     ] = None,
     overwrite: options.Overwrite = False,
     threads: options.Threads = None,
+    device: options.Device = None,
 ) -> None:
     """Paint a photo in the style of another picture. Ctrl-C keeps the picture so far."""
     for path in (out, preview):
@@ -86,6 +87,7 @@ def stylize(
                 model=model,
                 convention=convention,
                 memory=memory and memory * 1e9,
+                device=device or "cpu",
                 on_step=report,
             )
     except style.Interrupted as interruption:

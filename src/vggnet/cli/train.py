@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from vggnet.training import Result
 
 COMMON = {"folder", "out", "recipe", "models", "overwrite", "as_json"}
-FOR_SVM = {"protocol", "scales", "mirror", "threads", "convention"}
+FOR_SVM = {"protocol", "scales", "mirror", "threads", "device", "convention"}
 
 
 def train(
@@ -81,7 +81,7 @@ def train(
     protocol: options.Protocol = None,
     mirror: Annotated[bool | None, Option(help="For svm: also show each view's mirror image.")] = None,
     seed: Annotated[int | None, Option(metavar="N", help="For the weights, the split and the views.")] = None,
-    device: Annotated[str | None, Option(metavar="NAME", help="cpu, cuda or cuda:N; cuda if there is one.")] = None,
+    device: Annotated[str | None, Option(metavar="NAME", help="cpu, cuda or cuda:N; any GPU, but cpu for svm.")] = None,
     accelerate: Annotated[bool | None, Option(help="On a CPU, use the engine, as by default.")] = None,
     checkpoint_seconds: Annotated[float | None, Option(min=0, metavar="N", help="Between checkpoints; 60.")] = None,
     overwrite: options.Overwrite = False,
@@ -99,7 +99,7 @@ def train(
         raise VGGError(f"--{min(unused).replace('_', '-')} does not go with the recipe {recipe}")
     images.configure_pillow()
     if recipe == "svm":
-        viewing = options.viewing(protocol or "dense", scales, mirror, threads, convention)
+        viewing = options.viewing(protocol or "dense", scales, mirror, threads, device, convention)
         return _train_svm(folder, out, model or "vgg16", viewing, overwrite, as_json)
 
     given |= {name: options.whole_numbers(name, given[name]) for name in given.keys() & {"blocks", "scales"}}
@@ -158,11 +158,10 @@ def _train_svm(folder: Path, out: Path, model: str, viewing: "Viewing", overwrit
         show(f"{printable(model_file)}: {len(fit.labels)} classes, learnt from {fit.images:,} pictures")
         show(f"cross-validated accuracy {fit.held_out_accuracy:.1%}, with C = {fit.penalty:g}")
 
-    result = (
-        evaluation.evaluate(folder, model_file, progress=progress, threads=viewing.get("threads"))
-        if validates
-        else None
-    )
+    threads, device = viewing.get("threads"), viewing.get("device")
+    result = None
+    if validates:
+        result = evaluation.evaluate(folder, model_file, progress=progress, threads=threads, device=device)
     if result:
         evaluate.report_left_out(result)
     if as_json:

@@ -4,7 +4,7 @@ Whatever imports Numba is imported late, so that it loads while the weights are 
 """
 
 import hashlib
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from math import ceil
@@ -14,8 +14,9 @@ import numpy as np
 
 from vggnet.architecture import BatchNorm, Conv
 from vggnet.engine.cpu.packing import absorbs, aligned, new_maps, pack, readable, unpack
-from vggnet.engine.route import Route
+from vggnet.engine.route import Route, Router
 from vggnet.engine.stages import fuse
+from vggnet.protocols import Pixels
 from vggnet.threads import in_parallel, thread_count
 from vggnet.weights import Floats, Model
 from vggnet.weights.fusion import fused, scale_and_shift
@@ -24,6 +25,8 @@ from vggnet.weights.fusion import fused, scale_and_shift
 MOST_VALUES_AT_ONCE = 32 * 3 * 224 * 224
 MOST_IMAGES_AT_ONCE = 256
 MOST_PLANS = 256
+CLASSES_AT_ONCE = 8
+"""Their gradients share one reading of the weights."""
 FEWEST_IMAGES_FOR_A_TEAM = 16
 """A long batch goes to two teams of threads, which share no maps: up to 12% quicker where cores share no cache."""
 
@@ -34,7 +37,8 @@ class Engine:
     Inputs are (N, 3, H, W) float32 arrays of RGB in [0, 1], with any strides. A RepVGG is fused first.
     """
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, *, preloads: bool = False) -> None:
+        """With `preloads` it loads the kernels now, which costs no time beside the packing of a large model."""
         model = fused(model)
         self.architecture, self.convention, self.labels = model.architecture, model.convention, model.labels
         self.protocol = model.protocol
@@ -42,11 +46,11 @@ class Engine:
         self._convs = {f"{layer.name}.weight": layer for layer in self.architecture.layers if isinstance(layer, Conv)}
         keys = sorted(self._convs, key=lambda key: -model.tensors[key].size)
         packing = [partial(pack, self._convs[key], model.tensors[key]) for key in keys]
-        # Loading the kernels holds the interpreter's lock and packing does not, so the two overlap.
-        calls: list[Callable[[], Any]] = [_load_kernels, *packing]
-        self._tensors: dict[str, Floats] = dict(zip(keys, in_parallel(calls, thread_count(None))[1:], strict=True))
+        calls: list[Callable[[], Any]] = [_load_kernels, *packing] if preloads else [*packing]
+        packed = in_parallel(calls, thread_count(None))[preloads:]
+        self._tensors: dict[str, Floats] = dict(zip(keys, packed, strict=True))
         self._tensors |= {key: tensor.copy() for key, tensor in model.tensors.items() if key not in self._convs}
-        self._route = lru_cache(MOST_PLANS)(partial(Route.find, self.architecture, self.convention))
+        self._route = Router(self.architecture, self.convention, absorbs)
         self._plan = lru_cache(MOST_PLANS)(partial(_plan, self._tensors))
 
     def scores(self, x: Floats, *, threads: int | None = None) -> Floats:
@@ -65,6 +69,22 @@ class Engine:
         names = tuple(names)
         maps, _ = self.run(self.route(x.shape, names, after), x, threads=threads)
         return {name: maps[name] for name in names}
+
+    def look_at(self, views: Sequence[Pixels], names: Iterable[str], threads: int) -> dict[str, Floats]:
+        """`activations` of (H, W, 3) bytes, all of one size."""
+        x = np.stack(views, dtype=np.float32).transpose(0, 3, 1, 2)
+        x /= 255
+        return self.activations(x, names, threads=threads)
+
+    def class_gradients(self, x: Floats, after: str, classes: Sequence[int], threads: int) -> Iterator[Floats]:
+        """For one picture's output of the layer `after`, the (C, h, w) gradient of each class's mean score."""
+        route = self.route(x.shape, (self.architecture.score_layer,), after, records=True)
+        tape = self.run(route, x, threads=threads)[1]
+        for start in range(0, len(classes), CLASSES_AT_ONCE):
+            some = classes[start : start + CLASSES_AT_ONCE]
+            seeds = np.zeros((len(some), *route.shapes[-1]), np.float32)
+            seeds[range(len(some)), some] = 1 / seeds[0, 0].size
+            yield from self.backward(route, tape.repeat(len(some), axis=0), {route.wanted[0]: seeds}, threads=threads)
 
     def route(self, shape: tuple[int, ...], names: tuple[str, ...], after: str | None, records: bool = False) -> Route:
         return self._route(shape, names, after, records)
@@ -89,11 +109,7 @@ class Engine:
         in_place: bool = False,
         threads: int | None = None,
     ) -> Floats:
-        """The gradient of a run's input, from those of its outputs. It is added to `total` if that is given.
-
-        `in_place` saves a copy by overwriting the deepest gradient. That one, and a `total` that is not pictures, must
-        be arrays that the engine has returned.
-        """
+        """`Backend.backward` on arrays."""
         from vggnet.engine.cpu.backward import Backward
 
         shape, result = route.shapes[0], total

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from vggnet.architecture import Architecture, Conv, Layer, ReLU
 from vggnet.architecture.stack import smallest_input
+from vggnet.engine import Engine
 from vggnet.frozen.layout import channels_last, stored_like
 from vggnet.frozen.module import Frozen
 from vggnet.network.foreign import foreign_layer
@@ -128,7 +129,7 @@ def _frozen(run: Sequence[Named]) -> dict[int, FrozenLayer]:
         tensors |= {f"{layer.name}.{role}": as_array(tensor) for role, tensor in module.state_dict().items()}
     architecture = Architecture("the module", tuple(layers), smallest_input(layers))
     tensors = {key: tensors[key].reshape(shape) for key, shape in architecture.tensor_shapes.items()}
-    runner = Frozen(Model(architecture, tensors, AS_GIVEN, ()))
+    runner = Frozen(Engine(Model(architecture, tensors, AS_GIVEN, ())))
     return {
         id(module): _stand_in(module, runner, index)
         for index, (_, module) in enumerate(run, start)

@@ -4,6 +4,7 @@ from typing import TypeVar, overload
 
 from torch import nn
 
+from vggnet.engine import Engine
 from vggnet.frozen.foreign import with_frozen_layers
 from vggnet.frozen.module import Frozen, check_freezable
 from vggnet.network import Runner
@@ -28,6 +29,6 @@ def freeze(net: nn.Module) -> nn.Module:
         check_freezable(net)
         return with_frozen_layers(net)
     check_freezable(net, net.architecture.names)
-    frozen = Frozen(net.to_model())
+    frozen = Frozen(Engine(net.to_model()))
     frozen.checks_range = net.checks_range
     return frozen

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from vggnet.architecture import Shape
 from vggnet.engine.cpu.packing import aligned, new_maps
+from vggnet.frozen.backends import fake_maps, suits_engine
 from vggnet.frozen.openmp import pytorchs_threads
-from vggnet.frozen.operators import define, fake_maps, suits_engine
+from vggnet.frozen.operators import define
 
 
 def channels_last(x: Tensor) -> Tensor:
@@ -27,7 +28,8 @@ def stored_like(x: Tensor, y: Tensor) -> Tensor:
 
 
 def _suits(x: Tensor) -> bool:
-    return x.ndim == 4 and x.dtype == torch.float32 and suits_engine(x) and not torch.compiler.is_compiling()
+    is_maps = x.ndim == 4 and x.dtype == torch.float32 and x.is_cpu
+    return is_maps and suits_engine(x) and not torch.compiler.is_compiling()
 
 
 def _swap_layout(x: Tensor, in_planes: bool) -> Tensor:

@@ -8,27 +8,12 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from vggnet.architecture import Conv, Shape
-from vggnet.engine import Engine
-from vggnet.engine.cpu.packing import padded_channels
+from vggnet.engine.backend import Backend
 from vggnet.engine.route import Route
 from vggnet.errors import VGGError
 from vggnet.frozen import handles
-from vggnet.frozen.openmp import pytorchs_threads
-
-
-def suits_engine(*tensors: Tensor) -> bool:
-    """Other devices and float64 need the reference module, as do exports, `torch.func` and forward-mode gradients."""
-    if any(not x.is_cpu or x.dtype == torch.float64 for x in tensors):
-        return False
-    if torch.compiler.is_exporting() or torch._C._are_functorch_transforms_active():
-        return False
-    return torch.compiler.is_compiling() or not (
-        torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
-        or any(forward_ad.unpack_dual(x).tangent is not None for x in tensors)  # type: ignore[no-untyped-call]
-    )
+from vggnet.frozen.backends import Backends, precision
 
 
 def needs_gradient(x: Tensor) -> bool:
@@ -45,73 +30,67 @@ def define(
     backward: Callable[..., Any] = refuse_second_derivative,
     keep: Callable[..., None] | None = None,
 ) -> Any:
-    """`run` as an operator on the CPU. `fake` gives outputs of the right shapes, and `keep` saves for `backward`."""
+    """`run` as an operator. `fake` gives outputs of the right shapes, and `keep` saves for `backward`."""
     name = run.__name__.lstrip("_")
     torch.library.define(f"vggnet::{name}", torch.library.infer_schema(run, mutates_args=()))
-    torch.library.impl(f"vggnet::{name}", "cpu", run)
+    torch.library.impl(f"vggnet::{name}", ("cpu", "cuda"), run)
     torch.library.register_fake(f"vggnet::{name}", fake)
     torch.library.register_autograd(f"vggnet::{name}", backward, setup_context=keep)
     return getattr(torch.ops.vggnet, name).default
 
 
 def activations(
-    engine: handles.Handle[Engine], x: Tensor, names: Sequence[str], after: str | None
+    backends: handles.Handle[Backends], x: Tensor, names: Sequence[str], after: str | None
 ) -> dict[str, Tensor]:
-    in_order = sorted(set(names), key=engine.owned.architecture.index)
-    maps = _forward_operator(x.float(), engine.key, " ".join(in_order), after, needs_gradient(x))
+    in_order = sorted(set(names), key=backends.owned.engine.architecture.index)
+    maps = _forward_operator(x, backends.key, precision(x), " ".join(in_order), after, needs_gradient(x))
     return {name: maps[in_order.index(name)] for name in names}
 
 
-def _forward(x: Tensor, key: str, names: str, after: str | None, records: bool) -> list[Tensor]:
+def _find(
+    on: Tensor, shape: Sequence[int], key: str, dtype: torch.dtype, names: str, after: str | None, records: bool = True
+) -> tuple[Backend, Route]:
+    backend: Backend = handles.find(key).owned.on(on.device, dtype)
+    return backend, backend.route(tuple(shape), tuple(names.split()), after, records)
+
+
+def _forward(x: Tensor, key: str, dtype: torch.dtype, names: str, after: str | None, records: bool) -> list[Tensor]:
     """The named maps, then the tape."""
-    engine: Engine = handles.find(key).owned
-    route = engine.route(tuple(x.shape), tuple(names.split()), after, records)
-    with pytorchs_threads() as threads:
-        maps, tape = engine.run(route, x.numpy(force=True), threads=threads)
-    return [torch.from_numpy(array) for array in (*maps.values(), tape)]
+    backend, route = _find(x, x.shape, key, dtype, names, after, records)
+    return backend.run(route, x)
 
 
-def _fake_forward(x: Tensor, key: str, names: str, after: str | None, records: bool) -> list[Tensor]:
-    from vggnet.engine.cpu.tape import tape_length
-
-    engine: Engine = handles.find(key).owned
-    route = Route.find(engine.architecture, engine.convention, x.shape, tuple(names.split()), after, records)
-    maps = [fake_maps(x, shape, stage.conv) for stage, shape in route.outputs()]
-    return [*maps, x.new_empty(x.shape[0], tape_length(route))]
-
-
-def fake_maps(like: Tensor, shape: Shape, conv: Conv | None = None) -> Tensor:
-    room = padded_channels(conv, shape.channels)
-    strides = shape.height * shape.width * room, 1, shape.width * room, room
-    return like.new_empty_strided((like.shape[0], *shape), strides)
+def _fake_forward(x: Tensor, *call: Any) -> list[Tensor]:
+    backend, route = _find(x, x.shape, *call)
+    return backend.empty_outputs(route, x)
 
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    x, key, ctx.names, ctx.after, _ = inputs
-    ctx.engine, ctx.shape = handles.find(key), x.shape  # the module may be gone before the backward pass
+    x, *ctx.call, _ = inputs
+    ctx.backends, ctx.shape = handles.find(ctx.call[0]), x.shape  # the module may be gone before the backward pass
     ctx.save_for_backward(output[-1])
 
 
 def _pull_back(ctx: Any, gradients: list[Tensor]) -> tuple[Tensor | None, ...]:
-    gradient = _backward_operator(gradients[:-1], *ctx.saved_tensors, ctx.shape, ctx.engine.key, ctx.names, ctx.after)
-    return gradient, None, None, None, None
+    return _backward_operator(gradients[:-1], *ctx.saved_tensors, ctx.shape, *ctx.call), *[None] * 5
 
 
 def _backward(
-    gradients: list[Tensor], tape: Tensor, shape: Sequence[int], key: str, names: str, after: str | None
+    gradients: list[Tensor],
+    tape: Tensor,
+    shape: Sequence[int],
+    key: str,
+    dtype: torch.dtype,
+    names: str,
+    after: str | None,
 ) -> Tensor:
-    engine: Engine = handles.find(key).owned
-    route = engine.route(tuple(shape), tuple(names.split()), after, records=True)
-    arrays = {name: gradient.numpy(force=True) for name, gradient in zip(route.wanted, gradients, strict=True)}
-    kept = tape.contiguous().numpy(force=True)
-    with pytorchs_threads() as threads:
-        return torch.from_numpy(engine.backward(route, kept, arrays, threads=threads))
+    backend, route = _find(tape, shape, key, dtype, names, after)
+    return backend.backward(route, tape, dict(zip(route.wanted, gradients, strict=True)), None, in_place=False)
 
 
-def _fake_backward(
-    gradients: list[Tensor], tape: Tensor, shape: Sequence[int], key: str, names: str, after: str | None
-) -> Tensor:
-    return tape.new_empty(shape) if after is None else fake_maps(tape, Shape(*shape[1:]))
+def _fake_backward(gradients: list[Tensor], tape: Tensor, *call: Any) -> Tensor:
+    backend, route = _find(tape, *call)
+    return backend.empty_gradient(route, tape)
 
 
 _forward_operator = define(_forward, _fake_forward, _pull_back, _keep)

@@ -6,10 +6,8 @@ import numpy as np
 
 from vggnet.engine import Engine
 from vggnet.localisation.evidence import resemblance
+from vggnet.protocols import Pixels
 from vggnet.weights import Floats
-
-CLASSES_AT_ONCE = 8
-"""They share one reading of the weights."""
 
 
 def _grad_cam(features: Floats, gradient: Floats) -> Floats:
@@ -32,18 +30,11 @@ METHODS: dict[str, Callable[[Floats, Floats], Floats]] = {
 """From (C, positions) features and their gradient to heat at each position."""
 
 
-def heat_maps(engine: Engine, x: Floats, classes: Sequence[int], layer: str, method: str, threads: int) -> Floats:
-    """(classes, h, w) for a batch of one picture. A class's score is its mean over the score map."""
-    last, features = engine.architecture.score_layer, engine.activations(x, [layer], threads=threads)[layer]
-    if layer == last:  # which has a map for each class already
+def heat_maps(engine: Engine, view: Pixels, classes: Sequence[int], layer: str, method: str, threads: int) -> Floats:
+    """(classes, h, w). A class's score is its mean over the score map."""
+    features = engine.look_at([view], [layer], threads)[layer]
+    if layer == engine.architecture.score_layer:  # which has a map for each class already
         return features[0, list(classes)]
-    route = engine.route(features.shape, (last,), layer, records=True)
-    outputs, tape = engine.run(route, features, threads=threads)
-    flat, maps = features.reshape(features.shape[1], -1), []
-    for start in range(0, len(classes), CLASSES_AT_ONCE):
-        some = classes[start : start + CLASSES_AT_ONCE]
-        seeds = np.zeros((len(some), *outputs[last].shape[1:]), np.float32)
-        seeds[range(len(some)), some] = 1 / seeds[0, 0].size
-        gradients = engine.backward(route, tape.repeat(len(some), axis=0), {last: seeds}, threads=threads)
-        maps += [METHODS[method](flat, gradient.reshape(flat.shape)) for gradient in gradients]
+    flat, gradients = features.reshape(features.shape[1], -1), engine.class_gradients(features, layer, classes, threads)
+    maps = [METHODS[method](flat, gradient.reshape(flat.shape)) for gradient in gradients]
     return np.stack(maps).clip(min=0).reshape(-1, *features.shape[2:])

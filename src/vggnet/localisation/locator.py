@@ -10,7 +10,7 @@ from vggnet import images
 from vggnet.boxes import Box, Coordinates, Size
 from vggnet.classify import Probabilities, all_or_error, most_probable, posterior, shared_labels
 from vggnet.datasets import match_labels
-from vggnet.ensemble import Ensemble, Member, Models, Seen, Viewing, as_batch
+from vggnet.ensemble import Ensemble, Member, Models, Seen, Viewing
 from vggnet.errors import PictureError, VGGError, chosen
 from vggnet.images import Picture
 from vggnet.localisation import heat
@@ -99,8 +99,8 @@ class Locator:
         )
         if not (wanted := self.indices(classes)):
             raise VGGError("name at least one class for a heat map")
-        (frame,), x = whole(image.size), as_batch([np.asarray(image)])
-        maps = heat.heat_maps(engine, x, wanted, layer, method, self._ensemble.threads)
+        (frame,) = whole(image.size)
+        maps = heat.heat_maps(engine, np.asarray(image), wanted, layer, method, self._ensemble.threads)
         return stretched(paint(engine.architecture, layer, [(frame, maps)], image.size)).astype(np.float32)
 
     def indices(self, classes: Classes) -> list[int]:

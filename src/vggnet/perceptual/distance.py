@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
+from functools import partial
 from math import inf
 from numbers import Real
 
@@ -9,10 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from vggnet.architecture.stack import smallest_input
+from vggnet.engine import Engine
 from vggnet.errors import VGGError
 from vggnet.frozen import Frozen
+from vggnet.frozen.backends import precision, suits_engine
 from vggnet.frozen.handles import Handle
-from vggnet.frozen.operators import needs_gradient, suits_engine
+from vggnet.frozen.operators import needs_gradient
 from vggnet.network.modules import at_least_float32
 from vggnet.network.runner import check_range, is_recording
 from vggnet.perceptual import operator
@@ -37,7 +40,7 @@ class Distance(nn.Module):
             raise VGGError(f"value_range is black's and white's value, as in (0, 1) or (-1, 1), not {value_range!r}")
         if not (memory is None or (isinstance(memory, Real) and 1 <= memory < 2**63)):
             raise VGGError(f"memory is a number of bytes, as in 2e9, not {memory!r}")
-        self.value_range, self.net = (low, high), Frozen(model)
+        self.value_range, self.net = (low, high), Frozen(Engine(model))
         self._objective = Handle(Objective(self.net, terms, None if memory is None else int(memory)))
         self._mark, self._checks_range = _mark(model), True
 
@@ -50,22 +53,21 @@ class Distance(nn.Module):
             fixed = self._objective.owned.encode(self._pictures(target, "the target", checks=True), terms)
         return {f"{self._mark}:{key}": tensor for key, tensor in fixed.items()}
 
-    def _values(self, x: Tensor, target: Tensor | Features, style: Features | None = None) -> Tensor:
+    def _values(self, given: Tensor, target: Tensor | Features, style: Features | None = None) -> Tensor:
         """(N,)."""
-        x, y, fixed = self._operands(x, target, style)
+        x, y, fixed = self._operands(given, target, style)
         objective, for_target = self._objective.owned, y is not None and needs_gradient(y)
         if y is not None and y.shape[2:] != x.shape[2:]:  # it cannot run beside the picture, tile by tile
             fixed |= objective.encode(y, objective.live_terms(fixed))
             y = None
-        if not (suits_engine(x) and (y is None or suits_engine(y))) or (for_target and fixed):
+        if not (suits_engine(x, objective.tiler.layers) and (y is None or suits_engine(y))) or (for_target and fixed):
             return objective.values(x, y, fixed)
+        sweep = partial(operator.values, self._objective, precision(given))
         if y is None or not for_target:
-            return operator.values(self._objective, x, y, fixed)
+            return sweep(x, y, fixed)
         # Every term is symmetric, so the target's gradient is that of the loss with the two swapped.
-        swapped = operator.values(self._objective, y.expand_as(x), x, {})
-        return (
-            operator.values(self._objective, x, y, {}) + (swapped - swapped.detach()) if needs_gradient(x) else swapped
-        )
+        swapped = sweep(y.expand_as(x), x, {})
+        return sweep(x, y, {}) + (swapped - swapped.detach()) if needs_gradient(x) else swapped
 
     def _operands(
         self, x: Tensor, target: Tensor | Features, style: Features | None = None

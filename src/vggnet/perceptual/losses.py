@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from vggnet.architecture import AveragePool, L2Pool, Layer, MaxPool
-from vggnet.engine.cpu.jobs import ABSOLUTE, SQUARED, UNIT_SQUARED
+from vggnet.engine.distance_kinds import ABSOLUTE, SQUARED, UNIT_SQUARED
 from vggnet.errors import VGGError, chosen
 from vggnet.frozen.module import check_freezable
 from vggnet.network import Runner

@@ -5,25 +5,20 @@ picture's map, and the target's is dropped. The way back then needs only those g
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import pairwise
 from math import prod
 
 import torch
 from torch import Tensor
 
 from vggnet.architecture import Pool
-from vggnet.engine.cpu.distances import compare
-from vggnet.engine.cpu.tape import tape_length
 from vggnet.engine.route import Route
+from vggnet.network.modules import at_least_float32
 from vggnet.perceptual.objective import Objective, for_images
 from vggnet.perceptual.terms import PIXELS, Difference, Statistic, Term
 from vggnet.perceptual.tiles import Tile
-from vggnet.weights import Floats
 
-MOST_GROUP_PIXELS = 1 << 17
-"""More images at once would gain nothing from sharing the weights."""
-BAND_FLOATS = 1 << 21
-"""Statistics take a map in bands of rows, so that their temporaries stay small."""
+BAND_CHANNELS = 16
+"""Statistics take a map in bands of rows, so that their temporaries stay as small as a map this deep."""
 MAPS_AT_ONCE = 3
 """A layer's input and output for the picture, and its output for the target."""
 
@@ -31,14 +26,16 @@ Sums = dict[Term, Tensor]
 
 
 class Sweep:
-    def __init__(self, objective: Objective, x: Tensor, y: Tensor | None, fixed: Mapping[str, Tensor]) -> None:
-        self._objective, self._engine, self._tiler = objective, objective.net.engine, objective.tiler
+    def __init__(
+        self, objective: Objective, dtype: torch.dtype, x: Tensor, y: Tensor | None, fixed: Mapping[str, Tensor]
+    ) -> None:
+        self._objective, self._tiler = objective, objective.tiler
+        self._backend = objective.net.backends.on(x.device, dtype)
         self._x, self._y, self._fixed = x, y, fixed
         self._shapes = self._tiler.shapes(*x.shape[2:])
-        self._threads = torch.get_num_threads()
         self._compared = {term.layer for term in objective.terms}
-        # Pools run by themselves, so that a large map can go as soon as it has been pooled.
-        pools = {side.name for pair in pairwise(self._tiler.layers) if isinstance(pair[1], Pool) for side in pair}
+        # It stops after each pool, so that a large map can go as soon as it has been pooled.
+        pools = {layer.name for layer in self._tiler.layers if isinstance(layer, Pool)}
         stops = {PIXELS, *self._compared, *pools}
         self._stops = [name for name in self._shapes if name in stops]
         self._last_live = max((self._stops.index(term.layer) for term in objective.live_terms(fixed)), default=0)
@@ -60,9 +57,10 @@ class Sweep:
         for name, shape in self._shapes.items():
             peak = max(peak, held + MAPS_AT_ONCE * prod(shape))
             held += prod(shape) * (name in self._compared)
-        peak += tape_length(self._engine.route(tuple(self._x.shape), (self._stops[-1],), None, records=True))
-        affordable = self._objective.budget(self._x.device) * height * width // (4 * peak)
-        return self._tiler.split(images, height, width, min(affordable, max(MOST_GROUP_PIXELS, height * width)))
+        backend, budget = self._backend, self._objective.budget(self._x.device)
+        tape = backend.tape_bytes(backend.route(tuple(self._x.shape), (self._stops[-1],), None, records=True))
+        affordable = budget * height * width // (peak * backend.dtype.itemsize + tape)
+        return self._tiler.split(images, height, width, min(affordable, max(backend.pixels_at_once, height * width)))
 
     def _total(self, images: slice, tiles: Sequence[Tile], gradient: Tensor | None, known: Sums) -> Sums:
         totals: Sums = {}
@@ -73,10 +71,10 @@ class Sweep:
 
     def _tile(self, images: slice, tile: Tile, gradient: Tensor | None, known: Sums) -> Iterator[tuple[Term, Tensor]]:
         descends = gradient is not None
-        x = tile.cut(self._x[images]).numpy()
-        y = None if self._y is None else tile.cut(for_images(self._y, images)).numpy()
-        runs: list[tuple[Route, Floats]] = []
-        slopes: list[Floats | None] = []
+        x = tile.cut(self._x[images])
+        y = None if self._y is None else tile.cut(for_images(self._y, images))
+        runs: list[tuple[Route, Tensor]] = []
+        slopes: list[Tensor | None] = []
         for depth, name in enumerate(self._stops):
             # The next maps come first, since a gradient overwrites these.
             next_y = self._advance(y, depth, records=False)[0] if y is not None and depth < self._last_live else None
@@ -85,30 +83,32 @@ class Sweep:
                 next_x, route, tape = self._advance(x, depth, records=descends)
                 runs.append((route, tape))
             if name in self._compared:
-                x = x.copy() if name == PIXELS else x
-                live = {} if y is None else {name: tile.core(torch.from_numpy(y), self._tiler.strides[name])}
-                yield from self._compare(name, torch.from_numpy(x), live, images, tile, descends, known)
+                x = x.clone() if name == PIXELS else x
+                live = {} if y is None else {name: tile.core(y, self._tiler.strides[name])}
+                yield from self._compare(name, x, live, images, tile, descends, known)
                 del live
-            slopes.append(x if descends and name in self._compared else None)
+            slopes.append(self._as_gradient(x) if descends and name in self._compared else None)
             x, y = next_x, next_y
         if gradient is not None:
-            self._ascend(runs, slopes, tile.cut(gradient[images]).numpy())
+            self._ascend(runs, slopes, tile.cut(gradient[images]))
 
-    def _advance(self, maps: Floats, depth: int, records: bool) -> tuple[Floats, Route, Floats]:
+    def _advance(self, maps: Tensor, depth: int, records: bool) -> tuple[Tensor, Route, Tensor]:
         after, name = self._stops[depth : depth + 2]
-        route = self._engine.route(maps.shape, (name,), after or None, records)
-        outputs, tape = self._engine.run(route, maps, threads=self._threads)
-        return outputs[name], route, tape
+        route = self._backend.route(tuple(maps.shape), (name,), after or None, records)
+        output, tape = self._backend.run(route, maps)
+        return output, route, tape
 
-    def _ascend(self, runs: list[tuple[Route, Floats]], slopes: list[Floats | None], total: Floats) -> None:
+    def _as_gradient(self, maps: Tensor) -> Tensor:
+        return maps.view(self._backend.gradient_type)
+
+    def _ascend(self, runs: list[tuple[Route, Tensor]], slopes: list[Tensor | None], total: Tensor) -> None:
         if slopes[0] is not None:
             total += slopes[0]
         slopes[0], slope = total, slopes.pop()
         while runs:
             route, tape = runs.pop()
             assert slope is not None
-            given = {route.wanted[0]: slope}
-            slope = self._engine.backward(route, tape, given, total=slopes.pop(), in_place=True, threads=self._threads)
+            slope = self._backend.backward(route, tape, {route.wanted[0]: slope}, slopes.pop(), in_place=True)
 
     def _compare(
         self,
@@ -129,24 +129,21 @@ class Sweep:
             yield term, self._term(term, x, y, descends, known.get(term))
         if descends:
             for other in copies[1:]:
-                core += other
+                self._as_gradient(core).add_(self._as_gradient(other))
             tile.clear_halo(maps, stride)
 
     def _term(self, term: Term, x: Tensor, y: Tensor, descends: bool, total: Tensor | None) -> Tensor:
         positions = prod(self._shapes[term.layer][1:])
         if isinstance(term, Difference):
-            weights = term.weights.numpy() / positions
-            return torch.from_numpy(
-                compare(term.kind, x.numpy(), y.numpy(), weights, descends, self._threads) * positions
-            )
+            return self._backend.compare(term.kind, x, y, term.weights, 1 / positions, descends) * positions
         assert isinstance(term, Statistic)
-        rows = max(1, BAND_FLOATS // max(1, x[:, :, :1].numel()))
+        rows = max(1, BAND_CHANNELS * self._backend.pixels_at_once // max(1, x[:, :, :1].numel()))
         parts = torch.split(x, rows, 2)
         bands = list(zip(parts, torch.split(y, rows, 2) if y.ndim == 4 else [y] * len(parts), strict=True))
         if total is None:
-            total = torch.stack([term.sums(*band) for band in bands]).sum(0)
+            total = torch.stack([term.sums(own.float(), at_least_float32(target)) for own, target in bands]).sum(0)
         if descends:
             gradient = term.gradient(total, positions)
             for own, target in bands:
-                own.copy_(gradient(own, target))
+                self._as_gradient(own).copy_(gradient(own.float(), at_least_float32(target)))
         return total

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from vggnet.engine.cpu.jobs import ABSOLUTE, UNIT_EPSILON, UNIT_SQUARED
+from vggnet.engine.distance_kinds import ABSOLUTE, UNIT_EPSILON, UNIT_SQUARED
 
 PIXELS = ""
 """Stands for the picture itself where a layer is named."""

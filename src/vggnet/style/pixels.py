@@ -8,14 +8,14 @@ from torch import Tensor
 from vggnet.style.sizes import Size
 
 
-def to_tensor(picture: Image.Image, size: Size) -> Tensor:
+def to_tensor(picture: Image.Image, size: Size, device: torch.device) -> Tensor:
     values = np.atleast_3d(np.array(picture.resize(size, Image.Resampling.LANCZOS)))
-    return torch.from_numpy(values).permute(2, 0, 1)[None].contiguous().float().div_(255)
+    return torch.from_numpy(values).to(device).permute(2, 0, 1)[None].contiguous().float().div_(255)
 
 
 def to_picture(pixels: Tensor, photo: Image.Image) -> Image.Image:
     """Grey pixels get the photo's colours."""
-    bands = [Image.fromarray(channel.mul(255).round_().byte().numpy()) for channel in pixels[0]]
+    bands = [Image.fromarray(channel.mul(255).round_().byte().numpy(force=True)) for channel in pixels[0]]
     if len(bands) == 3:
         return Image.merge("RGB", bands)
     _, *colours = photo.resize(bands[0].size, Image.Resampling.LANCZOS).convert("YCbCr").split()

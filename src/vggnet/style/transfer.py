@@ -13,6 +13,7 @@ from vggnet import images
 from vggnet.errors import VGGError
 from vggnet.images import Picture
 from vggnet.network import Runner
+from vggnet.network.devices import find_device, within_memory
 from vggnet.style.canvas import Canvas
 from vggnet.style.objective import balanced_loss
 from vggnet.style.pixels import grey_like, to_picture, to_tensor
@@ -45,6 +46,7 @@ class Interrupted(KeyboardInterrupt):
 
 
 @torch.inference_mode(False)
+@within_memory("use a smaller size or memory budget")
 def stylize(
     content: Picture,
     style: Picture | Sequence[Picture],
@@ -58,6 +60,7 @@ def stylize(
     model: Source | Runner = "vgg16",
     convention: str | None = None,
     memory: float | None = None,
+    device: str = "cpu",
     on_step: Callable[[Step], object] = lambda step: None,
 ) -> Image.Image:
     """`content` painted in the manner of `style`, with a longer side of `size`.
@@ -68,6 +71,7 @@ def stylize(
     for name, number in {"size": size, "strength": strength, "style scale": style_scale, "steps": steps}.items():
         if number is not None and not SMALLEST_OPTION <= number <= LARGEST_OPTION:
             raise VGGError(f"the {name} must be from {SMALLEST_OPTION} to {LARGEST_OPTION:,}, not {number}")
+    place = find_device(device)
     photo, paintings = images.read_named(content), list(map(images.read_named, images.several(style)))
     subject = photo.convert("L") if keep_colours else photo
     paintings = [grey_like(painting, photo) if keep_colours else painting for painting in paintings]
@@ -77,18 +81,18 @@ def stylize(
         painting_size(painting.size, final, style_scale)  # refuses now what would be too large at the end
 
     def styles(level: Size) -> list[Tensor]:
-        return [to_tensor(painting, painting_size(painting.size, level, style_scale)) for painting in paintings]
+        return [to_tensor(painting, painting_size(painting.size, level, style_scale), place) for painting in paintings]
 
     def picture() -> Image.Image:
         return to_picture(pixels, photo)
 
-    pixels = to_tensor(subject, first)
+    pixels = to_tensor(subject, first, place)
     memory = PRINT_MEMORY if memory is None and prod(final) > LARGEST_UNTILED_PIXELS else memory
     loss = balanced_loss(pixels, styles(first), blend, strength, model, convention, memory)
     work, done = sum(prod(level) * count for level, count in levels), 0
     try:
         for level, count in levels:
-            target = loss.encode_content(to_tensor(subject, level))
+            target = loss.encode_content(to_tensor(subject, level, place))
             objective = partial(loss, target=target, style=loss.encode_style(*styles(level), weights=blend))
             canvas = Canvas(pixels, level)
             pixels = canvas.pixels

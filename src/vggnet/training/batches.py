@@ -1,10 +1,9 @@
 """Batches. Each follows from the seed and its place in the run alone, so there is no random state to save or share."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from math import ceil, prod
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,8 +19,6 @@ from vggnet.training.augmentation import Augmentation, Crop, cut, trade_strips
 from vggnet.training.job import Job
 from vggnet.training.objectives import box_targets
 from vggnet.weights import Floats
-
-T = TypeVar("T")
 
 ACTIVATION_BYTES = 2**32
 MOST_AT_ONCE = 256
@@ -121,15 +118,3 @@ def _shuffle(seed: tuple[int, ...], count: int, epoch: int) -> tuple[NDArray[np.
     """
     first = np.random.default_rng([*seed, FLIPS]).integers(2, size=count)
     return np.random.default_rng([*seed, ORDER, epoch]).permutation(count), (first + epoch) % 2 == 1
-
-
-def ahead(calls: Iterable[Callable[[], T]]) -> Iterator[T]:
-    """The calls' results. Each is made on another thread while the one before is in use."""
-    with ThreadPoolExecutor(1, "vggnet") as pool:
-        coming = None
-        for call in calls:
-            ready, coming = coming, pool.submit(call)
-            if ready:
-                yield ready.result()
-        if coming:
-            yield coming.result()

@@ -12,7 +12,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from vggnet.errors import VGGError
 from vggnet.network import Network
-from vggnet.training.batches import DROPOUT, Batch, Batches, ahead
+from vggnet.threads import ahead
+from vggnet.training.batches import DROPOUT, Batch, Batches
 from vggnet.training.job import Job
 from vggnet.training.objectives import judge_boxes, judge_classes
 from vggnet.training.optimisers import Optimisers

@@ -10,9 +10,9 @@ from typing import Any
 from torch import Tensor
 
 from vggnet.network import Network, save
+from vggnet.threads import ahead
 from vggnet.tracking import Tracker
 from vggnet.training import interruption, recipe_file, schedule
-from vggnet.training.batches import ahead
 from vggnet.training.board import Board
 from vggnet.training.checkpoint import Checkpoint
 from vggnet.training.history import Epoch, Position, kept

@@ -10,8 +10,9 @@ from torch import Tensor
 from vggnet.datasets import Example
 from vggnet.frozen import freeze
 from vggnet.network import Network
+from vggnet.threads import ahead
 from vggnet.tracking import Tracker
-from vggnet.training.batches import Batches, ahead
+from vggnet.training.batches import Batches
 from vggnet.training.data import by_class
 from vggnet.training.job import Job
 

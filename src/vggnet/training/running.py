@@ -19,6 +19,7 @@ from vggnet.datasets import Example
 from vggnet.errors import VGGError
 from vggnet.localisation import Locator
 from vggnet.network import Network, grow
+from vggnet.network.devices import within_memory
 from vggnet.protocols import Protocol
 from vggnet.text import printable
 from vggnet.threads import thread_count
@@ -128,12 +129,12 @@ def _own_torch(threads: int | None, device: torch.device) -> Iterator[None]:
     usual = torch.get_num_threads()
     torch.set_num_threads(thread_count(threads or usual))
     try:
-        with torch.random.fork_rng([device] * (device.type == "cuda")), torch.enable_grad():
+        with (
+            torch.random.fork_rng([device] * (device.type == "cuda")),
+            torch.enable_grad(),
+            within_memory("use a smaller --micro-batch, or network"),
+        ):
             yield
-    except RuntimeError as error:
-        if isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
-            raise VGGError(f"{device} has too little memory: use a smaller --micro-batch, or network") from error
-        raise
     finally:
         torch.set_num_threads(usual)
 

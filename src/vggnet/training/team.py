@@ -10,6 +10,7 @@ import torch
 from torch import distributed, nn
 
 from vggnet.errors import VGGError
+from vggnet.network.devices import find_device
 
 T = TypeVar("T")
 
@@ -75,11 +76,7 @@ def assembled(device_name: str | None) -> Iterator[Team]:
 
 def _device(name: str | None) -> torch.device:
     name = name or ("cuda" if torch.cuda.is_available() else "cpu")
-    if name == "cuda":
-        name += f":{os.environ.get('LOCAL_RANK', 0)}"
-    present = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
-    if name not in present:
-        raise VGGError(f"there is no device {name!r} here: choose from {', '.join(present)}")
-    if name != "cpu":
-        torch.cuda.set_device(name)
-    return torch.device(name)
+    device = find_device(f"cuda:{os.environ['LOCAL_RANK']}" if name == "cuda" and "LOCAL_RANK" in os.environ else name)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    return device

@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 
 from vggnet.architecture import Architecture, Conv, Dropout, FullyConnected, GlobalPool
+from vggnet.engine import Engine
 from vggnet.errors import VGGError
 from vggnet.frozen import Frozen
 from vggnet.network import Network
@@ -48,7 +49,9 @@ class Tuned(nn.Module):
             self._fixed += [module for module in trunk if isinstance(module, nn.BatchNorm2d)]
         self.after = names[first - 1] if first else None
         model = net.to_model() if first and on_engine else None
-        self._frozen = (Frozen(model.with_layers(model.architecture.layers[:first])) if model else net).activations
+        self._frozen = (
+            Frozen(Engine(model.with_layers(model.architecture.layers[:first]))) if model else net
+        ).activations
         self.dropout = nn.Dropout2d(recipe.channel_dropout if first else 0)
         self.net, self._length = net, feature_length
         linear = [layer for layer in net.architecture.head if not isinstance(layer, Dropout | GlobalPool)]

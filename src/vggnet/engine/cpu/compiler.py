@@ -148,7 +148,7 @@ def _machine() -> Any:
 def _fingerprint() -> str:
     """Everything that the machine code depends on."""
     here = Path(__file__).parent
-    names = "compiler.py", "jobs.py", "target.py", "toom_cook.py"
+    names = "compiler.py", "jobs.py", "target.py", "toom_cook.py", "../distance_kinds.py"
     sources = [*(here / name for name in names), *sorted(here.glob("kernels/*.py"))]
     processor = binding.get_process_triple(), binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
     setting = LANES, L2_POOL_EPSILON, numba.__version__, binding.llvm_version_info, processor

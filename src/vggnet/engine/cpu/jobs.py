@@ -135,11 +135,6 @@ class Arranging(NamedTuple):
     unpacks: int = 0  # whether `plain` is the one that is written
 
 
-ABSOLUTE, SQUARED, UNIT_SQUARED = range(3)
-"""The kinds of distance. The last first divides each pixel by its length plus UNIT_EPSILON, as LPIPS does."""
-UNIT_EPSILON = 1e-10
-
-
 class Comparing(NamedTuple):
     first: Map
     second: Map

@@ -40,8 +40,10 @@ def uses_winograd(conv: Conv) -> bool:
     return is_dense(conv) and conv.stride == 1
 
 
-def absorbs(conv: Conv, pool: MaxPool) -> bool:
-    return uses_winograd(conv) and (pool.kernel, pool.stride, pool.padding) == (2, 2, 0) and not pool.round_up
+def absorbs(conv: Conv, pool: MaxPool, records: bool = False) -> bool:
+    """Telling a pool's ties for the tape takes all of a pixel's channels, which a convolution's task does not have."""
+    halves = (pool.kernel, pool.stride, pool.padding) == (2, 2, 0) and not pool.round_up
+    return uses_winograd(conv) and halves and not records
 
 
 def bundle_count(conv: Conv, inputs: int) -> int:

@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from vggnet.engine.cpu.jobs import ABSOLUTE, SQUARED, UNIT_EPSILON, Comparing
+from vggnet.engine.cpu.jobs import Comparing
 from vggnet.engine.cpu.kernels.memory import doubles, fill, floats, pixel, read, summing
 from vggnet.engine.cpu.kernels.ties import are_tied, squared_length
+from vggnet.engine.distance_kinds import ABSOLUTE, SQUARED, UNIT_EPSILON
 
 
 def compare(address: int, task: int, scratch: int) -> None:

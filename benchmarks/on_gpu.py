@@ -1,0 +1,187 @@
+"""The CUDA back end beside PyTorch, and the CPU engine on all cores. It downloads nothing, and checks values first.
+
+python benchmarks/on_gpu.py
+
+"Kernels" is vggnet with VGGNET_GPU_KERNELS=1, and "default" is vggnet without. The weights are random.
+"""
+
+import copy
+import os
+import sys
+import tempfile
+import time
+from functools import partial
+from importlib.resources import files
+from pathlib import Path
+from typing import NamedTuple
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from peers import losses, networks
+from PIL import Image
+from safetensors.torch import load
+from timing import relative_error, take_turns
+
+import vggnet
+
+LAST = {"memory_format": torch.channels_last}
+
+
+class Sizes(NamedTuple):
+    side: int = 224
+    batch: int = 128
+    cpu_batch: int = 32
+    losses: tuple[tuple[int, int], ...] = ((16, 256), (1, 1024))
+    checked_loss: int = 128
+    photos: int = 2000
+    product: int = 8192
+    repeats: int = 20
+    rounds: int = 5
+
+
+def with_kernels(call, choice="1"):
+    def switched(*arguments):
+        os.environ["VGGNET_GPU_KERNELS"] = choice
+        return call(*arguments)
+
+    return switched
+
+
+def by_default(call):
+    return with_kernels(call, "0")
+
+
+class Bench:
+    def __init__(self, device, sizes):
+        self.device, self.sizes, self.net = device, sizes, networks.untrained("vgg16")
+        self.peer = networks.twin(self.net, "vgg16").to(device, **LAST)
+        self.lpips = vggnet.LPIPS(value_range=(0, 1), model=self.net)
+        stored = load((files("vggnet.perceptual") / "calibration/lpips.safetensors").read_bytes())
+        self.calibration = [stored[name].to(device)[:, None, None] for name in losses.FIVE_LAYERS]
+
+    def pictures(self, batch, side):
+        return torch.rand(batch, 3, side, side, device=self.device).contiguous(**LAST)
+
+    def eager_lpips(self, x, y, trunk=None):
+        """As the lpips package computes it."""
+        maps = (losses.activations(trunk or self.peer.features, one, losses.FIVE_LAYERS.values()) for one in (x, y))
+        units = ([one / (one.square().sum(1, keepdim=True).sqrt() + 1e-10) for one in own] for own in maps)
+        return sum((w * (a - b) ** 2).sum(1).mean((1, 2)) for w, a, b in zip(self.calibration, *units, strict=True))
+
+    def precision(self, dtype):
+        return torch.autocast(self.device, dtype, enabled=dtype != torch.float32)
+
+    def step(self, loss, x, y, dtype, scale=1):
+        x = x.detach().requires_grad_()
+        with self.precision(dtype):
+            values = loss(x, y)
+        return values, torch.autograd.grad(values.sum() * scale, x)[0] / scale
+
+    def milliseconds(self, calls):
+        def repeated(call, _):
+            for _ in range(self.sizes.repeats):
+                call()
+            torch.cuda.synchronize()
+
+        seconds = take_turns({name: partial(repeated, call) for name, call in calls.items()}, self.sizes.rounds)
+        return {name: 1000 * own / self.sizes.repeats for name, own in seconds.items()}
+
+    def errors(self):
+        """Float32 is TF32 wherever PyTorch's settings allow it."""
+        x, fast = self.pictures(2, self.sizes.side), vggnet.freeze(self.net)
+        first, second = (self.pictures(1, self.sizes.checked_loss) for _ in range(2))
+        exact_peer, taken = copy.deepcopy(self.peer).double(), networks.normalised(self.net, x)
+        exact_lpips = partial(self.eager_lpips, trunk=exact_peer.features)
+        exact = exact_peer(taken.double()), *self.step(exact_lpips, first.double(), second.double(), torch.float32)
+        for dtype in (torch.float32, torch.bfloat16, torch.float16):
+            with self.precision(dtype):
+                scores, their_scores = with_kernels(fast)(x), self.peer(taken)
+            ours = scores, *with_kernels(self.step)(self.lpips, first, second, dtype)
+            theirs = their_scores, *self.step(self.eager_lpips, first, second, dtype, scale=2**16)
+            for what, *found, expected in zip(("scores", "LPIPS", "its gradient"), ours, theirs, exact, strict=True):
+                mine, peers = (relative_error(one, expected) for one in found)
+                row(f"error, {what}, {dtype}", f"{mine:.1e}", f"PyTorch {peers:.1e}", mine / peers, "at most 2")
+                if not mine < max(1e-2, 10 * peers):
+                    sys.exit("the kernels are wrong, so nothing is timed")
+
+    def inference(self):
+        square = torch.randn(self.sizes.product, self.sizes.product, device=self.device, dtype=torch.bfloat16)
+        (product,) = self.milliseconds({"product": lambda: square @ square.T}).values()
+        macs_a_millisecond, macs = self.sizes.product**3 / product, vggnet.describe("vgg16").macs
+        fast, eager = vggnet.freeze(self.net), copy.deepcopy(self.peer).bfloat16()
+        compiled = torch.compile(eager, mode="max-autotune")
+        for batch, bars in ((self.sizes.batch, {"eager": "2", "compiled": "1.25"}), (1, {"eager": "2"})):
+            x = self.pictures(batch, self.sizes.side).bfloat16()
+            ways = {"kernels": with_kernels(fast), "default": by_default(fast), "eager": eager, "compiled": compiled}
+            with torch.no_grad():
+                times = self.milliseconds({name: partial(ways[name], x) for name in ("kernels", "default", *bars)})
+            times["the card's limit"], ours = batch * macs / macs_a_millisecond, times.pop("kernels")
+            for name, own in times.items():
+                row(
+                    f"VGG-16, bf16, batch {batch}", f"{ours:.2f} ms", f"{name} {own:.2f} ms", own / ours, bars.get(name)
+                )
+
+    def losses(self):
+        ways = {"kernels": with_kernels(self.lpips), "default": by_default(self.lpips), "eager": self.eager_lpips}
+        for batch, side in self.sizes.losses:
+            for dtype in (torch.bfloat16, torch.float32):
+                x, y = (self.pictures(batch, side) for _ in range(2))
+                steps = {name: partial(self.step, loss, x, y, dtype) for name, loss in ways.items()}
+                times, peaks = self.milliseconds(steps), {name: added_megabytes(step) for name, step in steps.items()}
+                what, ours, peak = f"LPIPS, {batch} of {side} px, {dtype}", times.pop("kernels"), peaks["kernels"]
+                for name, own in times.items():
+                    row(what, f"{ours:.1f} ms", f"{name} {own:.1f} ms", own / ours, "2" * (name == "eager"))
+                row(what, f"{peak:.0f} MB", f"eager {peaks['eager']:.0f} MB", peaks["eager"] / peak, "4")
+
+    def folder(self):
+        with tempfile.TemporaryDirectory() as folder:
+            vggnet.save(self.net, model := Path(folder, "model.safetensors"))
+            noise = np.random.default_rng(0).integers(256, size=(94, 125, 3), dtype=np.uint8)
+            Image.fromarray(noise).resize((500, 375)).save(photo := Path(folder, "photo.jpg"), quality=90)
+            classifier = vggnet.Classifier(model, device=self.device)
+            by_default(classifier)([photo] * self.sizes.batch)
+            start = time.perf_counter()
+            classifier([photo] * self.sizes.photos)
+            rate = self.sizes.photos / (time.perf_counter() - start)
+        x = self.pictures(self.sizes.batch, self.sizes.side)
+        alone = 1000 * len(x) / self.milliseconds({"alone": partial(vggnet.freeze(self.net), x)})["alone"]
+        row("JPEG files, by default", f"{rate:.0f} a second", f"the network alone {alone:.0f}", rate / alone)
+
+    def cpu(self):
+        x, plain = (
+            torch.rand(self.sizes.cpu_batch, 3, self.sizes.side, self.sizes.side),
+            networks.twin(self.net, "vgg16"),
+        )
+        fast, last, last_x = by_default(vggnet.freeze(self.net)), copy.deepcopy(plain).to(**LAST), x.contiguous(**LAST)
+        calls = {"ours": lambda _: fast(x), "plain": lambda _: plain(x), "last": lambda _: last(last_x)}
+        ours, *theirs = take_turns(calls, self.sizes.rounds).values()
+        what = f"CPU, {torch.get_num_threads()} threads, batch {len(x)}"
+        row(what, f"{1000 * ours:.0f} ms", f"PyTorch {1000 * min(theirs):.0f} ms", min(theirs) / ours, "3")
+
+
+def added_megabytes(call):
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    call()
+    return (torch.cuda.max_memory_allocated() - before) / 2**20
+
+
+def row(what, ours, beside, ratio, goal=None):
+    print(f"| {what} | {ours} | {beside} | {ratio:.2f} | {goal or ''} |".replace("torch.", ""), flush=True)
+
+
+@patch.dict(os.environ)
+def main(device, sizes):
+    print("| | vggnet's kernels | beside | ratio | goal |\n|---|---|---|---|---|")
+    bench = Bench(device, sizes)
+    for part in (bench.errors, bench.losses, bench.cpu, bench.folder, bench.inference):  # compiling takes minutes
+        part()
+
+
+if __name__ == "__main__":
+    if not torch.cuda.is_available():
+        sys.exit("this benchmark needs an NVIDIA GPU")
+    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}\n")
+    torch.backends.cudnn.benchmark = True
+    main("cuda", Sizes())

@@ -1,0 +1,1 @@
+"""What users would run in place of vggnet, on the same weights."""
