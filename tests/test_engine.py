@@ -159,10 +159,26 @@ def test_from_every_layer_to_every_later_one():
             assert relative_error(found, exact[end]) < 2e-5, (start, end)
 
 
-def test_wide_layers_on_a_large_map():
-    """Too many weights to share and too many tiles for one pass."""
+@settings(max_examples=40)
+@given(
+    inputs=st.integers(1, 150),
+    size=st.tuples(st.integers(2, 4), st.integers(2, 4)),
+    images=st.integers(1, 9),
+    kernel=st.sampled_from([3, 5]),
+    last=st.sampled_from(["conv", "pool"]),
+    threads=st.integers(1, 5),
+)
+def test_wide_layers_on_a_tiny_map(inputs, size, images, kernel, last, threads):
+    conv = Conv("conv", channels=256, kernel=kernel, padding=kernel // 2)
+    net = random_net(Architecture("tiny", (Conv("first", channels=inputs), conv, MaxPool("pool"))))
+    assert_agrees(net, torch.randn(images, inputs, *size).relu(), [last], "first", threads)
+
+
+@pytest.mark.parametrize("threads", [1, 3, 5])
+def test_wide_layers_on_a_large_map(threads):
+    """Too many weights to keep and too many tiles for one pass."""
     net = random_net(Architecture("wide", (Conv("a", channels=260), Conv("b", channels=250), MaxPool("pool"))))
-    assert_agrees(net, torch.rand(1, 3, 131, 97), ["pool"], threads=3)
+    assert_agrees(net, torch.rand(1, 3, 131, 97), ["pool"], threads=threads)
 
 
 @settings(max_examples=40)

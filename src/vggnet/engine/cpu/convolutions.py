@@ -4,7 +4,7 @@ Each sum is added up in a fixed order, so the number of threads never changes a 
 does not either, since the tile then depends on the layer and the map alone.
 """
 
-from math import prod
+from math import gcd, prod
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,6 +13,7 @@ from vggnet.architecture import Conv, Shape
 from vggnet.engine.cpu.jobs import Arranging, Finish, Map, Pointwise, Sparse, Strided, WeightGradient, Winograd
 from vggnet.engine.cpu.kernels import layout, sparse, strided, weight_gradient, winograd
 from vggnet.engine.cpu.kernels.memory import pieces, share
+from vggnet.engine.cpu.packing import panel_width
 from vggnet.engine.cpu.program import Program
 from vggnet.engine.cpu.target import DEPTH, PANEL, ROWS, WIDE_PANEL
 from vggnet.engine.cpu.toom_cook import TILES
@@ -20,18 +21,22 @@ from vggnet.engine.cpu.toom_cook import TILES
 # What transforming one value costs, counted in multiply-adds.
 WEIGHT_TRANSFORM_COST = 4
 MAP_TRANSFORM_COST = 8
+COPY_COST = 30  # of an input that another thread has written, and that it transforms too
 
 LARGEST_TILE, LARGEST_GRADIENT_TILE = 7, 8
 """A tile of 8 suits sides that are powers of two, but rounds too much for values that decide ReLUs and pools."""
 
-MOST_SHARED_WEIGHTS = 2_400_000
+MOST_THREADS_WITH_COPIES = 4
+"""Up to this many each transform the kept operand for themselves. Where two cores have no cache in common, sharing it
+takes a seventh longer."""
+MOST_KEPT_WEIGHTS = 2_400_000
 """Floats of transformed weights that can stay in the last-level cache while tiles stream past."""
-MOST_SHARED_TILES = 128
+MOST_KEPT_TILES = 128
 """Enough tiles that transforming the weights anew for them costs about 3%."""
 BLOCK_FLOATS = 100_000
 """Transformed inputs that fit a second-level cache."""
 FEWEST_BLOCK_TILES = 24
-"""With fewer, the products wait for shared weights to arrive."""
+"""With fewer, the products wait for kept weights to arrive."""
 SUMMED_TILES = 64
 """Tiles in one product of the weights' gradient. Both of its operands then fit the first-level cache."""
 STRIDED_POSITIONS = 96
@@ -59,24 +64,39 @@ def tiled(job: Winograd, is_gradient: bool = False) -> Winograd:
 
 def add_winograd(program: Program, job: Winograd) -> None:
     """The job is `tiled`."""
-    source, target = job.source, job.target
+    source, target, threads = job.source, job.target, program.threads
     products, tiles, panels = (job.tile + job.kernel - 1) ** 2, job.cells * job.cell**2, pieces(target.channels, PANEL)
-    if tiles > target.channels and products * source.channels * target.channels <= MOST_SHARED_WEIGHTS:
+    shares = threads > MOST_THREADS_WITH_COPIES
+
+    def convolve(part: Winograd, tasks: int) -> None:
+        program.add(winograd.convolve, part, tasks, winograd.scratch_parts(part)[-1])
+
+    if tiles > target.channels and products * source.channels * target.channels <= MOST_KEPT_WEIGHTS:
         block = max(FEWEST_BLOCK_TILES, BLOCK_FLOATS // (products * max(DEPTH, source.channels)) // ROWS * ROWS)
-        blocks = min(job.cells, pieces(tiles, block * program.threads) * program.threads)
-        job = job._replace(blocks=blocks, shared_weights=program.shared(panels * winograd.panel_size(job)))
-        program.add(winograd.share_weights, job, panels)
-        program.add(winograd.convolve, job, blocks, winograd.scratch_size(job))
-        return
-    passes = pieces(tiles, MOST_SHARED_TILES)
-    for index in range(passes):
-        first, cells = share(job.cells, passes, index)
-        blocks, shared = min(cells, pieces(program.threads, panels)), program.shared(winograd.inputs_size(job, cells))
-        part = job._replace(
-            cells=cells, first_cell=job.first_cell + first, blocks=blocks, bands=panels, shared_inputs=shared
-        )
-        program.add(winograd.share_inputs, part, cells)
-        program.add(winograd.convolve, part, blocks * panels, winograd.scratch_size(part))
+        job = job._replace(blocks=min(job.cells, pieces(tiles, block * threads) * threads), keeps_weights=True)
+        if shares:
+            job = job._replace(shared=program.shared(panels * winograd.panel_size(job)))
+            program.add(winograd.share_weights, job, panels)
+        convolve(job, job.blocks)
+    elif shares:
+        passes = pieces(tiles, MOST_KEPT_TILES)
+        for index in range(passes):
+            first, cells = share(job.cells, passes, index)
+            blocks, shared = min(cells, pieces(threads, panels)), program.shared(winograd.inputs_size(job, cells))
+            part = job._replace(cells=cells, first_cell=job.first_cell + first, blocks=blocks, shared=shared)
+            program.add(winograd.share_inputs, part, cells)
+            convolve(part, blocks * panels)
+    else:
+        fewest = pieces(tiles, MOST_KEPT_TILES)
+        choices = range(fewest, min(job.cells, fewest + threads - 1) + 1)
+        blocks = min(choices, key=lambda blocks: _transforming_cost(job, blocks, threads))
+        convolve(job._replace(blocks=blocks), blocks * panels)
+
+
+def _transforming_cost(job: Winograd, blocks: int, threads: int) -> float:
+    """For one product and input channel. Each block needs the weights, and each thread with part of it the inputs."""
+    tiles, makings = job.cells * job.cell**2, blocks + threads - gcd(blocks, threads)
+    return blocks * job.target.channels * WEIGHT_TRANSFORM_COST + makings * tiles / blocks * COPY_COST
 
 
 def _cost(job: Winograd, images: int) -> int:
@@ -113,7 +133,7 @@ def add_weight_gradient(program: Program, forward: Winograd) -> int:
         first, cells = share(job.cells, passes, index)
         sizes = [winograd.inputs_size(job._replace(source=maps), cells) for maps in (job.source, job.target)]
         shared = program.shared(sum(sizes))
-        part = WeightGradient(job._replace(cells=cells, first_cell=first, shared_inputs=shared), shared + sizes[0])
+        part = WeightGradient(job._replace(cells=cells, first_cell=first, shared=shared), shared + sizes[0])
         program.add(weight_gradient.share_operands, part, cells)
         program.add(weight_gradient.correlate, part, job.blocks * pairs, weight_gradient.scratch_size(job))
     for block in range(1, blocks):
@@ -132,15 +152,16 @@ def constant_finish(
 
 def add_strided(program: Program, conv: Conv, weights: int, source: Map, target: Map, finish: Finish) -> None:
     blocks = pieces(target.rows * target.width, STRIDED_POSITIONS)
-    bands = 1 if blocks >= 4 * program.threads else min(pieces(target.channels, PANEL), program.threads)
-    job = Strided(source, target, finish, weights, conv.kernel, conv.stride, conv.padding, blocks, bands)
-    program.add(strided.convolve_strided, job, blocks * bands, strided.scratch_size(job))
+    job = Strided(source, target, finish, weights, conv.kernel, conv.stride, conv.padding, blocks)
+    program.add(strided.convolve_strided, job, blocks * pieces(target.channels, PANEL), strided.scratch_size(job))
 
 
 def add_sparse(program: Program, conv: Conv, weights: int, source: Map, target: Map, finish: Finish) -> None:
     positions, panels = target.images * target.height * target.width, pieces(target.channels, WIDE_PANEL)
     blocks = min(positions, max(pieces(positions * WIDE_PANEL, MOST_SPARSE_SUMS), pieces(program.threads, panels)))
     lists = program.shared(sparse.lists_size(source))
-    job = Sparse(source, target, finish, weights, conv.kernel, conv.stride, conv.padding, blocks, lists)
+    job = Sparse(
+        source, target, finish, weights, panel_width(conv), conv.kernel, conv.stride, conv.padding, blocks, lists
+    )
     program.add(sparse.list_nonzeros, job, source.images * source.height)
     program.add(sparse.convolve_sparse, job, blocks * panels, sparse.scratch_size(job))

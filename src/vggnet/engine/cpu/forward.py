@@ -6,7 +6,7 @@ from math import prod
 
 import numpy as np
 
-from vggnet.architecture import L2Pool, MaxPool
+from vggnet.architecture import Conv, GlobalPool, L2Pool, MaxPool, Pool
 from vggnet.engine.cpu.convolutions import add_sparse, add_strided, add_winograd, constant_finish, tiled
 from vggnet.engine.cpu.jobs import Finish, Map, Signs, Winograd
 from vggnet.engine.cpu.kernels import lrn, pooling, signs
@@ -15,7 +15,10 @@ from vggnet.engine.cpu.packing import is_dense, padded_channels, uses_winograd
 from vggnet.engine.cpu.planner import Planner
 from vggnet.engine.cpu.program import Program
 from vggnet.engine.cpu.tape import Kept
+from vggnet.engine.cpu.target import WIDE_PANEL
 
+LARGEST_SPARSE_MAP = 16
+"""In pixels. So few leave many channels empty, whose weights a sparse convolution does not even fetch."""
 SMALLEST_BANDED_MAP = 1 << 24
 """In floats. A smaller map is not worth the rows that neighbouring bands both compute."""
 BAND_CELLS = 16
@@ -100,7 +103,9 @@ class Forward(Planner):
 
     def _stage(self, index: int, source: Map, target: Map, kept: Kept) -> None:
         stage, finish = self.route.stages[index], self._finishes[index]
-        if stage.conv and uses_winograd(stage.conv):
+        if stage.conv and self._is_tiny(stage.conv, source):
+            self._sparse(index, source, target)
+        elif stage.conv and uses_winograd(stage.conv):
             for convolution in self._winograd(index, source, target):
                 add_winograd(self.program, convolution)
         elif stage.conv:
@@ -108,14 +113,33 @@ class Forward(Planner):
             for taken, given, weights, first in self.bundles(stage, source, target):
                 add(self.program, stage.conv, weights, taken, given, finish.from_channel(first))
         elif stage.pool:
-            kernel = pooling.max_pool if isinstance(stage.pool, MaxPool) else pooling.average_pool
-            pool = self.pooling(stage.pool, source, target, kept)
-            self.program.add(kernel, pool, target.rows, pooling.scratch_size(pool))
+            self._pool(stage.pool, source, target, kept)
         elif stage.lrn:
             job = self.normalisation(stage.lrn, source, target, kept)
             self.program.add(lrn.normalise, job, target.rows, lrn.scratch_size(job))
         else:
             self.pointwise(source, target, finish)
+
+    @staticmethod
+    def _is_tiny(conv: Conv, source: Map) -> bool:
+        has_wide_panels = conv.groups == 1 and conv.channels % WIDE_PANEL == 0
+        return uses_winograd(conv) and has_wide_panels and source.height * source.width <= LARGEST_SPARSE_MAP
+
+    def _sparse(self, index: int, source: Map, target: Map) -> None:
+        stage = self.route.stages[index]
+        assert stage.conv
+        shape, ((_, _, weights, _),) = stage.conv.output(source.shape), self.bundles(stage, source, target)
+        unpooled = target
+        if stage.pool:
+            unpooled = self.program.new_map(self.program.room("unpooled", 0), source.images, shape, shape.channels)
+        add_sparse(self.program, stage.conv, weights, source, unpooled, self._finishes[index])
+        if stage.pool:
+            self._pool(stage.pool, unpooled, target, Kept())
+
+    def _pool(self, pool: Pool | GlobalPool, source: Map, target: Map, kept: Kept) -> None:
+        job = self.pooling(pool, source, target, kept)
+        kernel = pooling.max_pool if isinstance(pool, MaxPool) else pooling.average_pool
+        self.program.add(kernel, job, target.rows, pooling.scratch_size(job))
 
     def _record(self, index: int, source: Map, target: Map, kept: Kept) -> None:
         """A max-pool has noted its own winners."""

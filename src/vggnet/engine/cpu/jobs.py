@@ -164,9 +164,8 @@ class Winograd(NamedTuple):
     cells: int = 0
     first_cell: int = 0
     blocks: int = 1  # a task takes one of this many shares of the cells ...
-    bands: int = 1  # ... and one of this many shares of the output panels
-    shared_inputs: int = 0  # where the transformed inputs are, or 0 if each task transforms its own
-    shared_weights: int = 0  # the same for the weights
+    keeps_weights: int = 0  # ... with all panels if the weights stay transformed, and with one if the inputs do
+    shared: int = 0  # where those are, or 0 if each thread transforms its own
 
     def rows_of_cells(self, first: int, count: int) -> Self:
         return self._replace(first_cell=first * self.cells_across, cells=count * self.cells_across)
@@ -202,8 +201,7 @@ class Strided(NamedTuple):
     kernel: int
     stride: int
     padding: int
-    blocks: int  # a task takes one of this many shares of the output positions ...
-    bands: int  # ... and one of this many shares of the output panels
+    blocks: int  # a task takes one of this many shares of the output positions, and one panel
 
 
 class Sparse(NamedTuple):
@@ -212,7 +210,8 @@ class Sparse(NamedTuple):
     source: Map
     target: Map
     finish: Finish
-    weights: int  # [output panel][input channel][kernel][kernel][WIDE_PANEL]
+    weights: int  # [output panel][input channel][kernel][kernel][width]
+    width: int  # WIDE_PANEL or PANEL
     kernel: int
     stride: int
     padding: int

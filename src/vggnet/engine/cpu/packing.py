@@ -48,14 +48,14 @@ def absorbs(conv: Conv, pool: MaxPool, records: bool = False) -> bool:
 
 def bundle_count(conv: Conv, inputs: int) -> int:
     """How many ordinary convolutions run its groups. Each takes enough of them to read and write whole panels."""
-    if inputs % PANEL or conv.channels % _panel_width(conv):
+    if inputs % PANEL or conv.channels % panel_width(conv):
         return 1
-    return gcd(conv.groups, inputs // PANEL, conv.channels // _panel_width(conv))
+    return gcd(conv.groups, inputs // PANEL, conv.channels // panel_width(conv))
 
 
 def padded_channels(conv: Conv | None, channels: int) -> int:
     """The room that each pixel of an output needs, since kernels write whole panels."""
-    return ceil(channels / _panel_width(conv)) * _panel_width(conv)
+    return ceil(channels / panel_width(conv)) * panel_width(conv)
 
 
 def new_maps(images: int, shape: Shape, conv: Conv | None = None) -> Floats:
@@ -73,7 +73,7 @@ def pack(conv: Conv, weight: Floats) -> Floats:
     if together > 1:
         own, weight = weight, np.zeros((len(weight), together * weight.shape[1], *weight.shape[2:]), np.float32)
         weight.reshape(len(own), together, *own.shape[1:])[_own_groups(conv, together)] = own
-    width = _panel_width(conv)
+    width = panel_width(conv)
     whole, rest = divmod(conv.channels, width)
     packed = aligned(whole + (rest > 0), *weight.shape[1:], width)
     panels = np.moveaxis(packed, -1, 1)
@@ -95,5 +95,5 @@ def _own_groups(conv: Conv, together: int) -> tuple[NDArray[np.intp], NDArray[np
     return filters, filters // (conv.channels // conv.groups) % together
 
 
-def _panel_width(conv: Conv | None) -> int:
+def panel_width(conv: Conv | None) -> int:
     return WIDE_PANEL if conv and not is_dense(conv) else PANEL

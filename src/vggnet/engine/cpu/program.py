@@ -32,7 +32,7 @@ if sys.platform == "win32":
 else:
     _give_way = ctypes.CDLL(None).sched_yield
 _GIVE_WAY = ctypes.cast(_give_way, ctypes.c_void_p).value
-_WORK = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 6)
+_WORK = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 8)
 
 
 class Program:
@@ -44,7 +44,7 @@ class Program:
         self._constants: list[Floats] = []
         self._arguments: list[int] = []
         self._temporaries: dict[int, int] = {}
-        self._scratch = 0
+        self._scratch = LINE
         self._rooms: dict[str, int] = {}
 
     def constant(self, values: Floats) -> int:
@@ -101,11 +101,11 @@ class Program:
             bases[[*self._arguments, *self._temporaries]] = list(map(address, [*arguments, *buffers[self.threads :]]))
             numbers, offsets = self._table
             steps = bases[numbers] + offsets
-            counters = aligned(len(steps), 2, LINE)
+            counters = aligned(len(steps), 1 + self.threads, LINE)
             counters[:] = 0
 
-            shared = address(steps), len(steps), 2 * STEP_FIELDS, address(counters)
-            seats = [(*shared, address(scratch), _GIVE_WAY) for scratch in buffers[: self.threads]]
+            shared = self.threads, address(steps), len(steps), 2 * STEP_FIELDS, address(counters)
+            seats = [(seat, *shared, address(buffers[seat]), _GIVE_WAY) for seat in range(self.threads)]
             if (team := lent_team.get()) and team.size == self.threads > 1:
                 table = np.array([0, compiled()[work], *chain(*seats)], np.int64)
                 return team.run(compiled()[take_a_seat], address(table), team.size)

@@ -6,12 +6,14 @@ For each tap it is a matrix product with the weights, which are transposed in ca
 from vggnet.engine.cpu.jobs import Direct
 from vggnet.engine.cpu.kernels.layout import transpose
 from vggnet.engine.cpu.kernels.memory import fill, floats, helper, next_position, pixel, read
-from vggnet.engine.cpu.kernels.products import multiply_windows
-from vggnet.engine.cpu.target import PANEL, ROWS, WIDE_PANEL
+from vggnet.engine.cpu.kernels.products import multiply
+from vggnet.engine.cpu.target import DEPTH, PANEL, ROWS, WIDE_PANEL
 
 POSITIONS = 8 * ROWS
 """Output positions that share one transposing."""
-SCRATCH_SIZE = (POSITIONS + PANEL) * WIDE_PANEL + ROWS * PANEL
+STEP = min(DEPTH, WIDE_PANEL)
+"""Outputs in one product."""
+SCRATCH_SIZE = (POSITIONS + PANEL) * DEPTH + ROWS * PANEL
 
 
 def convolve_backward(address: int, task: int, scratch: int) -> None:
@@ -22,26 +24,27 @@ def convolve_backward(address: int, task: int, scratch: int) -> None:
         for x in range(source.width):
             fill(pixel(source, row // source.height, row % source.height, x) + first, PANEL, 0.0)
     positions = target.images * target.height * target.width
-    for output in range(0, target.channels, WIDE_PANEL):
+    for output in range(0, target.channels, STEP):
         for start in range(0, positions, POSITIONS):
             _spread(job, first, output, start, min(POSITIONS, positions - start), scratch)
 
 
 @helper
 def _spread(job: Direct, first: int, output: int, start: int, count: int, scratch: int) -> None:
-    """Add some positions' gradient, for a wide panel of outputs, to a panel of the inputs in their windows."""
+    """Add some positions' gradient, for STEP outputs, to a panel of the inputs in their windows."""
     source, target, taps = job.source, job.target, job.kernel**2
-    inputs, outputs = min(PANEL, source.channels - first), min(WIDE_PANEL, target.channels - output)
-    given, turned = scratch, scratch + POSITIONS * WIDE_PANEL
-    sums = turned + PANEL * WIDE_PANEL
+    inputs, outputs = min(PANEL, source.channels - first), min(STEP, target.channels - output)
+    given, turned = scratch, scratch + POSITIONS * DEPTH
+    sums = turned + PANEL * DEPTH
     for i in range(count):
         row, x = divmod(start + i, target.width)
         values = floats(pixel(target, row // target.height, row % target.height, x) + output)
         for lane in range(outputs):
-            floats(given)[i // ROWS * ROWS * WIDE_PANEL + lane * ROWS + i % ROWS] = values[lane]
+            floats(given)[i * DEPTH + lane] = values[lane]
 
     for tap in range(taps):
-        weights = job.weights + output * source.channels * taps + (first * taps + tap) * WIDE_PANEL
+        panel, within = divmod(output, WIDE_PANEL)
+        weights = job.weights + ((panel * source.channels + first) * taps + tap) * WIDE_PANEL + within
         for lane in range(0, outputs, PANEL):
             transpose(weights + lane, taps * WIDE_PANEL, turned + lane * PANEL, PANEL, inputs, PANEL, WIDE_PANEL)
         down, across = divmod(tap, job.kernel)
@@ -49,7 +52,7 @@ def _spread(job: Direct, first: int, output: int, start: int, count: int, scratc
         image, y = divmod(row, target.height)
         for i in range(count):
             if i % ROWS == 0:
-                multiply_windows(min(ROWS, count - i), given + i * WIDE_PANEL, turned, outputs, sums, 0, turned)
+                multiply(min(ROWS, count - i), given + i * DEPTH, turned, PANEL, outputs, sums, 0, turned)
             top, left = y * job.stride + down - job.padding, x * job.stride + across - job.padding
             if 0 <= top < source.height and 0 <= left < source.width:
                 total, part = floats(pixel(source, image, top, left) + first), floats(sums + i % ROWS * PANEL)

@@ -62,18 +62,18 @@ octets, integers, longs = _view(types.uint8), _view(types.int32), _view(types.in
 
 
 @_primitive
-def increment(typing: Any, address: Any) -> Any:
-    """Add one to a 64-bit counter, atomically, and return what it was."""
+def increase(typing: Any, address: Any, amount: Any) -> Any:
+    """Add to a 64-bit counter, atomically, and return what it was."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.atomic_rmw("add", to_pointer(builder, arguments[0], I64), I64(1), "acq_rel")
+        return builder.atomic_rmw("add", to_pointer(builder, arguments[0], I64), arguments[1], "acq_rel")
 
-    return types.int64(types.int64), generate
+    return types.int64(types.int64, types.int64), generate
 
 
 @_primitive
 def observe(typing: Any, address: Any) -> Any:
-    """Read a counter. What other threads wrote before their `increment` is then visible."""
+    """Read a counter. What other threads wrote before their `increase` is then visible."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.load_atomic(to_pointer(builder, arguments[0], I64), "acquire", 8)

@@ -7,6 +7,8 @@ from vggnet.engine.cpu.kernels.simd import Int, Pointer, Sum, Vector, cases, kee
 from vggnet.engine.cpu.target import DEPTH, LANES, LINE, PANEL, ROWS, VECTORS, WIDE_PANEL
 
 UNROLL = 4
+FETCHED = DEPTH * LINE // UNROLL
+"""Floats that one call of `multiply` fetches ahead."""
 FETCHED_PER_TILE = 4
 
 
@@ -46,9 +48,9 @@ def _multiply(
 
 @routine
 def multiply(
-    rows: Int, inputs: Pointer, weights: Pointer, depth: Int, sums: Pointer, resume: Int, ahead: Pointer
+    rows: Int, inputs: Pointer, weights: Pointer, stride: Int, depth: Int, sums: Pointer, resume: Int, ahead: Pointer
 ) -> None:
-    """Over channels: inputs[rows][DEPTH] by weights[depth][PANEL].
+    """Over channels: inputs[rows][DEPTH] by the first PANEL of weights[depth][stride].
 
     Meanwhile it fetches the inputs that follow, and a line from `ahead` for every UNROLL steps.
     """
@@ -61,7 +63,7 @@ def multiply(
     def left(channel: Int, step: int, row: int) -> Vector:
         return (inputs + channel).splat(row * DEPTH + step)
 
-    _multiply(rows, depth, left, lambda channel, step: weights + channel * PANEL + step * PANEL, fetch, sums, resume)
+    _multiply(rows, depth, left, lambda channel, step: weights + channel * stride + stride * step, fetch, sums, resume)
 
 
 @routine
@@ -84,28 +86,23 @@ def multiply_across_tiles(
 
 
 @routine
-def multiply_windows(
-    rows: Int, windows: Pointer, weights: Pointer, depth: Int, sums: Pointer, resume: Int, ahead: Pointer
-) -> None:
-    """Over a window's values: windows[depth][ROWS] by weights[depth][PANEL]. The rest is as for `multiply`."""
-
-    def fetch(value: Int, count: int) -> None:
-        ahead.prefetch(value * (LINE // UNROLL), level=2)
-
-    def left(value: Int, step: int, row: int) -> Vector:
-        return (windows + value * ROWS).splat(step * ROWS + row)
-
-    _multiply(rows, depth, left, lambda value, step: weights + value * PANEL + step * PANEL, fetch, sums, resume)
+def fetch_wide_panel(weights: Pointer, gap: Int) -> None:
+    for panel, line in product(range(WIDE_PANEL // PANEL), range(0, PANEL, LINE)):
+        (weights + gap * panel).prefetch(line, level=2)
 
 
 @routine
-def multiply_sparse(entries: Pointer, weights: Pointer, sums: Pointer) -> None:
-    """sums[WIDE_PANEL] += value * weights[offset], for each (offset, value) in a list that starts with its length."""
+def multiply_sparse(entries: Pointer, weights: Pointer, gap: Int, sums: Pointer) -> None:
+    """sums[WIDE_PANEL] += value * weights[offset], for each (offset, value) in a list that starts with its length.
+
+    The panels that make up the wide one start `gap` floats apart.
+    """
+    panels = [weights + gap * panel for panel in range(WIDE_PANEL // PANEL)]
     totals = {lane: Sum() for lane in range(0, WIDE_PANEL, LANES)}
     with loop(0, entries.integer(0)) as index:
         entry = entries + index * 2
-        row, value = weights + entry.integer(1), entry.splat(2)
+        offset, value = entry.integer(1), entry.splat(2)
         for lane, total in totals.items():
-            total.add(value * row[lane])
+            total.add(value * (panels[lane // PANEL] + offset)[lane % PANEL])
     for lane, total in totals.items():
         sums[lane] = sums[lane] + total.get()

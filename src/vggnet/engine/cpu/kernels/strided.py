@@ -8,60 +8,80 @@ import numpy as np
 from vggnet.engine.cpu.jobs import Strided
 from vggnet.engine.cpu.kernels.finish import finish_sums
 from vggnet.engine.cpu.kernels.memory import floats, helper, longs, next_position, pieces, pixel, read, share
-from vggnet.engine.cpu.kernels.products import UNROLL, multiply_windows
-from vggnet.engine.cpu.target import LINE, PANEL, ROWS
-
-STEP = 4096 // PANEL
-"""Values of a window in one product. Their weights then take half of a first-level cache."""
+from vggnet.engine.cpu.kernels.products import FETCHED, multiply
+from vggnet.engine.cpu.kernels.simd import Int, Pointer, Vector, choose, loop, routine
+from vggnet.engine.cpu.kernels.worker import must_make
+from vggnet.engine.cpu.target import DEPTH, LANES, LINE, PANEL, ROWS
 
 
 @helper
-def _window_size(job: Strided) -> int:
-    return job.source.channels * job.kernel**2
+def _is_shallow(job: Strided) -> bool:
+    """Whether one product takes a whole window, as of a picture. Otherwise it takes DEPTH channels of one tap."""
+    return job.source.channels == job.kernel == 3
 
 
 def scratch_size(job: Strided) -> int:
-    """Room for a panel's sums, each position's address in the target, and the windows as [group][value][ROWS]."""
-    positions = pieces(job.target.rows * job.target.width, job.blocks)
-    return pieces(positions, ROWS) * ROWS * (PANEL + 2 + _window_size(job))
+    """Room for a panel's sums, the windows as [product][position][DEPTH], and each position's address in the target."""
+    products = 1 if _is_shallow(job) else pieces(job.source.channels, DEPTH) * job.kernel**2
+    return LINE + pieces(job.target.rows * job.target.width, job.blocks) * (PANEL + products * DEPTH + 2)
 
 
 def convolve_strided(address: int, task: int, scratch: int) -> None:
-    """A task is a block of output positions and a band of panels."""
+    """A task is a block of output positions and a panel."""
     job = read(Strided, address)
-    target, size = job.target, _window_size(job)
-    first, count = share(target.images * target.height * target.width, job.blocks, task // job.bands)
-    first_panel, panels = share(pieces(target.channels, PANEL), job.bands, task % job.bands)
-    groups = pieces(count, ROWS)
-    sums, places, windows = scratch, longs(scratch + groups * ROWS * PANEL), scratch + groups * ROWS * (PANEL + 2)
-    row, x = divmod(first, target.width)
-    image, y = divmod(row, target.height)
-    for i in range(count):
-        places[i] = pixel(target, image, y, x)
-        _gather(job, image, y, x, windows + i // ROWS * ROWS * size + i % ROWS)
-        image, y, x = next_position(target, image, y, x)
-
-    for channel in range(first_panel * PANEL, (first_panel + panels) * PANEL, PANEL):
-        for start in range(0, size, STEP):
-            weights, depth = job.weights + channel * size + start * PANEL, min(STEP, size - start)
-            for group in range(groups):
-                i, ahead = group * ROWS, weights + depth * PANEL + group * STEP * LINE // UNROLL
-                taken = windows + i * size + start * ROWS
-                multiply_windows(min(ROWS, count - i), taken, weights, depth, sums + i * PANEL, start, ahead)
-        scale, shift = job.finish.scale + channel, job.finish.shift + channel
+    source, target, taps = job.source, job.target, job.kernel**2
+    block, panel = divmod(task, pieces(target.channels, PANEL))
+    first, count = share(target.images * target.height * target.width, job.blocks, block)
+    products = 1 if _is_shallow(job) else pieces(source.channels, DEPTH) * taps
+    sums, windows = scratch + LINE, scratch + LINE + count * PANEL
+    places = longs(windows + products * count * DEPTH)
+    if must_make(scratch, block):
+        row, x = divmod(first, target.width)
+        image, y = divmod(row, target.height)
         for i in range(count):
-            finish_sums(PANEL, sums + i * PANEL, scale, shift, job.finish.relu, places[i] + channel)
+            places[i] = pixel(target, image, y, x)
+            _gather(job, image, y, x, windows + i * DEPTH, count * DEPTH)
+            image, y, x = next_position(target, image, y, x)
+
+    groups, channel = pieces(count, ROWS), panel * PANEL
+    rows, taller = divmod(count, groups)
+    ahead = job.weights + channel * source.channels * taps
+    for product in range(products):
+        start, tap = product // taps * DEPTH, product % taps
+        weights = job.weights + ((panel * source.channels + start) * taps + tap) * PANEL
+        depth, stride = min(DEPTH, source.channels - start), taps * PANEL
+        if _is_shallow(job):
+            depth, stride = depth * taps, PANEL
+        i, ahead = 0, max(ahead, weights + depth * stride)
+        for group in range(groups):
+            height, inputs = rows + (group < taller), windows + (product * count + i) * DEPTH
+            multiply(height, inputs, weights, stride, depth, sums + i * PANEL, product, ahead)
+            i, ahead = i + height, min(ahead + FETCHED, weights + 2 * depth * stride)
+    scale, shift = job.finish.scale + channel, job.finish.shift + channel
+    for i in range(count):
+        finish_sums(PANEL, sums + i * PANEL, scale, shift, job.finish.relu, places[i] + channel)
 
 
 @helper
-def _gather(job: Strided, image: int, y: int, x: int, window: int) -> None:
-    """Copy what one output sees, in the order of the weights, to every ROWS-th float."""
-    source, step = job.source, job.kernel**2 * ROWS
+def _gather(job: Strided, image: int, y: int, x: int, window: int, plane: int) -> None:
+    """Copy what one output sees."""
+    source, taps, tap = job.source, job.kernel**2, 0
     top, left = y * job.stride - job.padding, x * job.stride - job.padding
     for row in range(top, top + job.kernel):
         for column in range(left, left + job.kernel):
-            values = floats(pixel(source, image, row, column))
-            inside = 0 <= row < source.height and 0 <= column < source.width
-            for channel in range(source.channels):
-                floats(window)[channel * step] = values[channel] if inside else np.float32(0)
-            window += ROWS
+            values, inside = pixel(source, image, row, column), 0 <= row < source.height and 0 <= column < source.width
+            if _is_shallow(job):
+                for channel in range(3):
+                    floats(window)[channel * taps + tap] = floats(values)[channel] if inside else np.float32(0)
+            else:
+                for start in range(0, source.channels, DEPTH):
+                    place = window + (start // DEPTH * taps + tap) * plane
+                    _copy(min(DEPTH, source.channels - start), values + start if inside else place, int(inside), place)
+            tap += 1
+
+
+@routine
+def _copy(count: Int, source: Pointer, keeps: Int, target: Pointer) -> None:
+    """Whole vectors, or else zeros."""
+    with loop(0, count, LANES) as lane:
+        target[lane] = choose(keeps, source[lane], Vector.of(0))

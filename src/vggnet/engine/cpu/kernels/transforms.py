@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vggnet.engine.cpu.kernels.finish import Finisher
+from vggnet.engine.cpu.kernels.memory import pieces
 from vggnet.engine.cpu.kernels.simd import Int, Pointer, Vector, cases, choose, loop, routine, stack, table
 from vggnet.engine.cpu.target import DEPTH, LANES, LINE, PANEL
 from vggnet.engine.cpu.toom_cook import POINTS, TILES, matrices
@@ -123,20 +124,27 @@ def restore_weight_row(span: Int, row: Int, sums: Pointer, plane: Int, depth: In
 
 
 @routine
-def transform_weight_row(kernel: Int, tile: Int, row: Int, weights: Pointer, depth: Int, target: Pointer) -> None:
-    """One row of the transformed weights for `depth` input channels of a panel, as [product][channel][PANEL]."""
+def transform_weights(
+    kernel: Int, tile: Int, first: Int, rows: Int, weights: Pointer, depth: Int, target: Pointer
+) -> None:
+    """Some rows of the transformed weights for `depth` input channels of a panel, as [product][channel][PANEL]."""
     for size, side in _variants(kernel, tile):
         _, matrix, _, pairs = matrices(side + size - 1, size)
-        factors = [(table(matrix.flat) + row * size).splat(y) for y in range(size)]
-        with loop(0, depth) as channel:
-            taps = weights + channel * (size * size * PANEL)
+        factors, span, each = table(matrix.flat) + first * size, len(matrix), size * size * PANEL
+        # Few tiles leave `multiply` too little time to fetch the next weights, so this works back from their end.
+        end_of_next, fetched = weights + 2 * DEPTH * each, pieces(each // LINE, 2 * span) * LINE
+        with loop(0, depth) as channel, loop(0, rows) as row:
+            for line in range(LINE, fetched + 1, LINE):
+                (end_of_next + (first * DEPTH + channel * rows + row) * -fetched).prefetch(-line, level=2)
+            taps, out = weights + channel * each, target + channel * PANEL + row * (span * WEIGHT_PLANE)
+            own = [(factors + row * size).splat(y) for y in range(size)]
             for lane in range(0, PANEL, LANES):
                 columns = [
-                    reduce(add, (taps[(y * size + x) * PANEL + lane] * factors[y] for y in range(size)))
+                    reduce(add, (taps[(y * size + x) * PANEL + lane] * own[y] for y in range(size)))
                     for x in range(size)
                 ]
                 for x, value in enumerate(_spread(matrix, pairs, columns)):
-                    (target + channel * PANEL)[x * WEIGHT_PLANE + lane] = value
+                    out[x * WEIGHT_PLANE + lane] = value
 
 
 @routine

@@ -23,7 +23,7 @@ def share_operands(address: int, task: int, scratch: int) -> None:
     """A task is one tile."""
     job, shared_outputs = read(WeightGradient, address)
     given, span, plane = job.target, span_of(job), plane_size(job.cells * DEPTH)
-    transform_inputs(job, task, 1, job.shared_inputs + task * DEPTH, plane)
+    transform_inputs(job, task, 1, job.shared + task * DEPTH, plane)
     image, y, x = locate(job, task)
     for channel in range(0, given.channels, DEPTH):
         transform_gradient_tile(
@@ -52,7 +52,7 @@ def correlate(address: int, task: int, scratch: int) -> None:
     depth = min(DEPTH, job.source.channels - input_block * DEPTH)
     panels = pieces(min(DEPTH, job.target.channels - output_block * DEPTH), PANEL)
     first_panel = block * pieces(job.target.channels, PANEL) + output_block * (DEPTH // PANEL)
-    inputs = job.shared_inputs + input_block * span**2 * plane + first * DEPTH
+    inputs = job.shared + input_block * span**2 * plane + first * DEPTH
     outputs = shared_outputs + output_block * span**2 * plane + first * DEPTH
     for row in range(span):
         for column in range(span):

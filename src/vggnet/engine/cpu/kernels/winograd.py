@@ -1,24 +1,25 @@
 """Winograd convolution, fused with scale, shift, ReLU and pool.
 
 Transformed weights are up to nine times the size of plain ones, and take longer to fetch from memory than to make
-again. So none are kept: each call transforms one operand once, for all threads, and each task transforms its part of
-the other just before it multiplies.
+again. So none outlive a call. One operand stays transformed for the call, and each task transforms its part of the
+other just before it multiplies.
 """
 
 from vggnet.engine.cpu.jobs import Winograd
 from vggnet.engine.cpu.kernels.memory import helper, pieces, pixel, read, share
-from vggnet.engine.cpu.kernels.products import UNROLL, multiply
+from vggnet.engine.cpu.kernels.products import FETCHED, multiply
 from vggnet.engine.cpu.kernels.transforms import (
     WEIGHT_PLANE,
     pool_cell,
     restore_tile,
     transform_tile,
-    transform_weight_row,
+    transform_weights,
 )
+from vggnet.engine.cpu.kernels.worker import must_make
 from vggnet.engine.cpu.target import DEPTH, LINE, PANEL, ROWS
 
-FETCHED = DEPTH * LINE // UNROLL
-"""Floats that one call of `multiply` fetches ahead."""
+WEIGHT_ROWS = 3
+"""Rows of products that one reading of the weights yields. Transforming them is bound by the second-level cache."""
 
 
 @helper
@@ -32,6 +33,7 @@ def plane_size(floats: int) -> int:
     return (pieces(floats, LINE) | 1) * LINE
 
 
+@helper
 def inputs_size(job: Winograd, cells: int) -> int:
     """Room for transformed inputs: [channel block][product][tile][channel]."""
     return pieces(job.source.channels, DEPTH) * span_of(job) ** 2 * plane_size(cells * job.cell**2 * DEPTH)
@@ -43,47 +45,61 @@ def panel_size(job: Winograd) -> int:
     return pieces(job.source.channels, DEPTH) * span_of(job) ** 2 * WEIGHT_PLANE
 
 
-def scratch_size(job: Winograd) -> int:
-    """Room for a row of weights, then the sums as [product][tile][PANEL], then any inputs of the task's own."""
+@helper
+def scratch_parts(job: Winograd) -> tuple[int, int, int, int, int]:
+    """Where they start: some rows of weights, the sums as [product][tile][PANEL], inputs, all weights, and the end."""
     cells = pieces(job.cells, job.blocks)
-    sums = span_of(job) ** 2 * plane_size(cells * job.cell**2 * PANEL)
-    return span_of(job) * WEIGHT_PLANE + sums + (0 if job.shared_inputs else inputs_size(job, cells))
+    sums = LINE + WEIGHT_ROWS * span_of(job) * WEIGHT_PLANE
+    inputs = sums + span_of(job) ** 2 * plane_size(cells * job.cell**2 * PANEL)
+    weights = inputs + inputs_size(job, cells) * (job.keeps_weights or not job.shared)
+    end = weights + pieces(job.target.channels, PANEL) * panel_size(job) * (job.keeps_weights and not job.shared)
+    return LINE, sums, inputs, weights, end
 
 
 def share_inputs(address: int, task: int, scratch: int) -> None:
     """A task is one cell."""
     job = read(Winograd, address)
     tiles = job.cell**2
-    target = job.shared_inputs + task * tiles * DEPTH
-    transform_inputs(job, task * tiles, tiles, target, plane_size(job.cells * tiles * DEPTH))
+    transform_inputs(job, task * tiles, tiles, job.shared + task * tiles * DEPTH, plane_size(job.cells * tiles * DEPTH))
 
 
 def share_weights(address: int, task: int, scratch: int) -> None:
     """A task is one panel."""
     job = read(Winograd, address)
-    target = job.shared_weights + task * panel_size(job)
-    for channel in range(0, job.source.channels, DEPTH):
-        depth = min(DEPTH, job.source.channels - channel)
-        for row in range(span_of(job)):
-            transform_weight_row(job.kernel, job.tile, row, _weights(job, task, channel), depth, target)
-            target += span_of(job) * WEIGHT_PLANE
+    _transform_panel(job, task, job.shared)
 
 
 def convolve(address: int, task: int, scratch: int) -> None:
-    """A task is a block of cells and a band of panels."""
+    """A task is a block of cells, with all panels or with one."""
     job = read(Winograd, address)
-    first_cell, cells = share(job.cells, job.blocks, task // job.bands)
-    first_panel, panels = share(pieces(job.target.channels, PANEL), job.bands, task % job.bands)
+    parts, panels = scratch_parts(job), pieces(job.target.channels, PANEL)
+    spare, sums, inputs, weights = scratch + parts[0], scratch + parts[1], scratch + parts[2], 0
+    block, first_panel = (task, 0) if job.keeps_weights else divmod(task, panels)
+    first_cell, cells = share(job.cells, job.blocks, block)
     first, tiles = first_cell * job.cell**2, cells * job.cell**2
-    sums = scratch + span_of(job) * WEIGHT_PLANE
-    if job.shared_inputs:
-        inputs, plane = job.shared_inputs + first * DEPTH, plane_size(job.cells * job.cell**2 * DEPTH)
-    else:
-        inputs, plane = sums + span_of(job) ** 2 * plane_size(tiles * PANEL), plane_size(tiles * DEPTH)
+    plane = plane_size(tiles * DEPTH)
+    if job.keeps_weights:
+        weights = job.shared or scratch + parts[3]
+        for panel in range(panels if not job.shared and must_make(scratch, 0) else 0):
+            _transform_panel(job, panel, weights)
+    elif job.shared:
+        inputs, plane = job.shared + first * DEPTH, plane_size(job.cells * job.cell**2 * DEPTH)
+    if job.keeps_weights or (not job.shared and must_make(scratch, block)):
         transform_inputs(job, first, tiles, inputs, plane)
-    for panel in range(first_panel, first_panel + panels):
-        _multiply(job, panel, tiles, inputs, plane, sums, scratch)
-        _restore(job, panel, first, tiles, sums, scratch)
+    for panel in range(first_panel, panels if job.keeps_weights else first_panel + 1):
+        _multiply(job, panel, tiles, inputs, plane, weights + panel * panel_size(job), sums, spare)
+        _restore(job, panel, first, tiles, sums, spare)
+
+
+@helper
+def _transform_panel(job: Winograd, panel: int, weights: int) -> None:
+    span, target = span_of(job), weights + panel * panel_size(job)
+    for channel in range(0, job.source.channels, DEPTH):
+        depth = min(DEPTH, job.source.channels - channel)
+        for row in range(0, span, WEIGHT_ROWS):
+            rows = min(WEIGHT_ROWS, span - row)
+            transform_weights(job.kernel, job.tile, row, rows, _weights(job, panel, channel), depth, target)
+            target += rows * span * WEIGHT_PLANE
 
 
 @helper
@@ -124,26 +140,27 @@ def transform_inputs(job: Winograd, first: int, tiles: int, target: int, plane: 
 
 
 @helper
-def _multiply(job: Winograd, panel: int, tiles: int, inputs: int, plane: int, sums: int, spare: int) -> None:
-    """All of one panel's products. Weights that are not shared are transformed into `spare`, a row at a time."""
+def _multiply(
+    job: Winograd, panel: int, tiles: int, inputs: int, plane: int, weights: int, sums: int, spare: int
+) -> None:
+    """All of one panel's products. Weights that are not kept are transformed into `spare`, some rows at a time."""
     span, sums_plane = span_of(job), plane_size(tiles * PANEL)
     groups = pieces(tiles, ROWS)
     rows, taller = divmod(tiles, groups)
-    weights = job.shared_weights + panel * panel_size(job)
     for channel in range(0, job.source.channels, DEPTH):
         depth = min(DEPTH, job.source.channels - channel)
         ahead, furthest = _weights(job, panel, channel + DEPTH), _weights(job, panel, channel + 2 * DEPTH)
         for row in range(span):
-            if not job.shared_weights:
-                weights = spare
-                transform_weight_row(job.kernel, job.tile, row, _weights(job, panel, channel), depth, spare)
+            if not job.keeps_weights and row % WEIGHT_ROWS == 0:
+                weights, count = spare, min(WEIGHT_ROWS, span - row)
+                transform_weights(job.kernel, job.tile, row, count, _weights(job, panel, channel), depth, spare)
             for product in range(row * span, (row + 1) * span):
-                if job.shared_weights:
+                if job.keeps_weights:
                     ahead, furthest = weights + WEIGHT_PLANE, weights + 2 * WEIGHT_PLANE
                 tile = 0
                 for group in range(groups):
                     height, out = rows + (group < taller), sums + product * sums_plane + tile * PANEL
-                    multiply(height, inputs + tile * DEPTH, weights, depth, out, channel, ahead)
+                    multiply(height, inputs + tile * DEPTH, weights, PANEL, depth, out, channel, ahead)
                     tile, ahead = tile + height, min(ahead + FETCHED, furthest)
                 inputs, weights = inputs + plane, weights + WEIGHT_PLANE
 
