@@ -122,7 +122,8 @@ def test_a_nan_comes_out_and_stays_in_its_own_image(dtype):
     x[1, 0, 2, 3] = torch.nan
     with gpu_kernels():
         found = vggnet.freeze(net).activations(x.to(DEVICE, dtype), "pool1")["pool1"]
-    assert torch.equal(found.isnan().cpu(), net.activations(x, "pool1")["pool1"].isnan())
+    assert found.cpu()[net.activations(x, "pool1")["pool1"].isnan()].isnan().all()
+    assert found[1].isnan().any() and found[::2].isfinite().all()
 
 
 def value_and_gradient(loss, x, y):

@@ -19,9 +19,10 @@ class OnDevice(Engine):
 
     def __init__(self, model: Model, device: str) -> None:
         self._device = find_device(device)
-        super().__init__(model)
+        # It shares all but `_net` with the engine inside that. A cycle would hold on to the GPU's memory.
+        vars(self).update(vars(engine := Engine(model)))
         with within_memory(MEND):
-            self._net = Frozen(self).to(self._device)
+            self._net = Frozen(engine).to(self._device)
 
     @within_memory(MEND)
     def look_at(self, views: Sequence[Pixels], names: Iterable[str], threads: int) -> dict[str, Floats]:

@@ -15,6 +15,9 @@ from vggnet.errors import VGGError
 from vggnet.frozen import handles
 from vggnet.frozen.backends import Backends, precision
 
+OWN_MEMORY = (torch.Tag.cudagraph_unsafe,)
+"""A back end keeps tensors from its first call, which must not lie in the pool of a compiled CUDA graph."""
+
 
 def needs_gradient(x: Tensor) -> bool:
     return x.requires_grad and torch.is_grad_enabled()
@@ -32,7 +35,7 @@ def define(
 ) -> Any:
     """`run` as an operator. `fake` gives outputs of the right shapes, and `keep` saves for `backward`."""
     name = run.__name__.lstrip("_")
-    torch.library.define(f"vggnet::{name}", torch.library.infer_schema(run, mutates_args=()))
+    torch.library.define(f"vggnet::{name}", torch.library.infer_schema(run, mutates_args=()), tags=OWN_MEMORY)
     torch.library.impl(f"vggnet::{name}", ("cpu", "cuda"), run)
     torch.library.register_fake(f"vggnet::{name}", fake)
     torch.library.register_autograd(f"vggnet::{name}", backward, setup_context=keep)

@@ -11,8 +11,9 @@ CONTAINER = Path("/sys/fs/cgroup")
 
 def half_of_free(device: torch.device) -> int:
     if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return (torch.cuda.mem_get_info(device)[0] + cached) // 2
+        counts = torch.cuda.memory_stats_as_nested_dict(device)
+        reserved, allocated = (counts[kind]["all"]["current"] for kind in ("reserved_bytes", "allocated_bytes"))
+        return int(torch.cuda.mem_get_info(device)[0] + reserved - allocated) // 2
     free = psutil.virtual_memory().available
     with suppress(OSError, ValueError):  # psutil sees the host, and not a container's limit
         used = dict(line.split() for line in (CONTAINER / "memory.stat").read_text().splitlines())["anon"]

@@ -44,7 +44,7 @@ class Difference(Term):
     def map(self, x: Tensor, y: Tensor) -> Tensor:
         difference = _unit(x) - _unit(y) if self.kind == UNIT_SQUARED else x - y
         errors = difference.abs() if self.kind == ABSOLUTE else difference.square()
-        return (errors * self.weights.to(errors, copy=True)[:, None, None]).sum(1, keepdim=True)
+        return (errors * _beside(self.weights, errors)[:, None, None]).sum(1, keepdim=True)
 
     def sums(self, x: Tensor, y: Tensor) -> Tensor:
         return self.map(x, y).sum((1, 2, 3))
@@ -99,11 +99,11 @@ class Similarity(Statistic):
 
     def value(self, sums: Tensor, positions: int) -> Tensor:
         _, ratios, _ = self._ratios(sums, positions)
-        return (self.weights.to(sums, copy=True) * ratios).sum((1, 2))
+        return (_beside(self.weights, sums) * ratios).sum((1, 2))
 
     def gradient(self, sums: Tensor, positions: int) -> Gradient:
         means, ratios, denominators = self._ratios(sums, positions)
-        slopes = 2 * self.weights / (denominators * positions)
+        slopes = 2 * _beside(self.weights, sums) / (denominators * positions)
         mean, _, mean_apart, texture, structure, by_texture, by_structure = (
             values.float()[:, :, None, None] for group in (means, ratios, slopes) for values in group.unbind(1)
         )
@@ -137,6 +137,10 @@ def _moments(maps: Tensor) -> Tensor:
 def _unit(maps: Tensor) -> Tensor:
     unit: Tensor = maps / (torch.linalg.vector_norm(maps, dim=1, keepdim=True) + UNIT_EPSILON)
     return unit
+
+
+def _beside(weights: Tensor, like: Tensor) -> Tensor:
+    return weights.to(like, non_blocking=True, copy=True)  # without waiting for a GPU to catch up
 
 
 def _widened(sums: Tensor) -> Tensor:

@@ -17,6 +17,8 @@ CALLS_BEFORE_CAPTURE = 2
 MOST_GRAPHS, MOST_COUNTED = 8, 1000
 """Each graph holds its own maps for good."""
 
+_capturing = Lock()
+
 
 class Graphs:
     def __init__(self) -> None:
@@ -51,5 +53,8 @@ class Graphs:
             taken = torch.empty_like(x)
         work(taken.copy_(x))  # its strides may need a kernel that is not compiled yet
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # a data loader's threads may go on
-            self._graphs[key] = graph, taken, work(taken)
+        # On PyTorch's one stream for capturing, graphs would share cuBLAS's workspace, which goes with the first.
+        stream = torch.cuda.Stream(x.device)  # type: ignore[no-untyped-call]
+        with _capturing, torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            outputs = work(taken)
+        self._graphs[key] = graph, taken, outputs
