@@ -10,7 +10,7 @@ import onnxruntime
 import timm
 import torch
 import torchvision
-from losses import pictures
+from photos import batch_of
 from timm.utils import reparameterize_model
 from torchvision.transforms.functional import normalize
 
@@ -23,8 +23,8 @@ from support import MEAN, STD, relative_error, roughen
 PHOTOS = 4
 
 torch.set_grad_enabled(False)
-scratch, large = Path(sys.argv[2]), pictures(sys.argv[1], 320, PHOTOS)[0]
-x, odd = pictures(sys.argv[1], 224, PHOTOS)[0], large[..., :199, :211]
+scratch, large = Path(sys.argv[2]), batch_of(sys.argv[1], PHOTOS, 320)
+x, odd = batch_of(sys.argv[1], PHOTOS, 224), large[..., :199, :211]
 
 
 def report(what, found, expected):

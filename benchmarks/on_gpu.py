@@ -21,7 +21,7 @@ import torch
 from peers import losses, networks
 from PIL import Image
 from safetensors.torch import load
-from timing import relative_error, take_turns
+from timing import heading, relative_error, row, take_turns
 
 import vggnet
 
@@ -34,7 +34,7 @@ class Sizes(NamedTuple):
     cpu_batch: int = 32
     losses: tuple[tuple[int, int], ...] = ((16, 256), (1, 1024))
     checked_loss: int = 128
-    photos: int = 2000
+    photos: int = 2048
     product: int = 8192
     repeats: int = 20
     rounds: int = 5
@@ -91,7 +91,7 @@ class Bench:
         """Float32 is TF32 wherever PyTorch's settings allow it."""
         x, fast = self.pictures(2, self.sizes.side), vggnet.freeze(self.net)
         first, second = (self.pictures(1, self.sizes.checked_loss) for _ in range(2))
-        exact_peer, taken = copy.deepcopy(self.peer).double(), networks.normalised(self.net, x)
+        exact_peer, taken = copy.deepcopy(self.peer).double(), losses.normalised(x)
         exact_lpips = partial(self.eager_lpips, trunk=exact_peer.features)
         exact = exact_peer(taken.double()), *self.step(exact_lpips, first.double(), second.double(), torch.float32)
         for dtype in (torch.float32, torch.bfloat16, torch.float16):
@@ -101,26 +101,31 @@ class Bench:
             theirs = their_scores, *self.step(self.eager_lpips, first, second, dtype, scale=2**16)
             for what, *found, expected in zip(("scores", "LPIPS", "its gradient"), ours, theirs, exact, strict=True):
                 mine, peers = (relative_error(one, expected) for one in found)
-                row(f"error, {what}, {dtype}", f"{mine:.1e}", f"PyTorch {peers:.1e}", mine / peers, "at most 2")
-                if not mine < max(1e-2, 10 * peers):
-                    sys.exit("the kernels are wrong, so nothing is timed")
+                report(f"error, {what}, {dtype}", f"{mine:.1e}", f"PyTorch {peers:.1e}", mine / peers, "at most 2")
+                check(found[0], expected, max(1e-2, 10 * peers))
 
     def inference(self):
         square = torch.randn(self.sizes.product, self.sizes.product, device=self.device, dtype=torch.bfloat16)
         (product,) = self.milliseconds({"product": lambda: square @ square.T}).values()
         macs_a_millisecond, macs = self.sizes.product**3 / product, vggnet.describe("vgg16").macs
         fast, eager = vggnet.freeze(self.net), copy.deepcopy(self.peer).bfloat16()
-        compiled = torch.compile(eager, mode="max-autotune")
-        for batch, bars in ((self.sizes.batch, {"eager": "2", "compiled": "1.25"}), (1, {"eager": "2"})):
-            x = self.pictures(batch, self.sizes.side).bfloat16()
-            ways = {"kernels": with_kernels(fast), "default": by_default(fast), "eager": eager, "compiled": compiled}
+        compiled = torch.compile(eager, mode="max-autotune", dynamic=False)
+        races = [  # compiling takes minutes, so it comes last
+            (self.sizes.batch, {"eager": eager, "default": by_default(fast)}, "2"),
+            (1, {"eager": eager, "default": by_default(fast)}, "2"),
+            (self.sizes.batch, {"compiled": compiled}, "1.25"),
+            (1, {"compiled": compiled}, None),
+        ]
+        for batch, peers, goal in races:
+            x, ways = self.pictures(batch, self.sizes.side).bfloat16(), peers | {"kernels": with_kernels(fast)}
             with torch.no_grad():
-                times = self.milliseconds({name: partial(ways[name], x) for name in ("kernels", "default", *bars)})
+                times = self.milliseconds({name: partial(way, x) for name, way in ways.items()})
+                x = torch.rand_like(x)  # a graph that ignored its input would show
+                check(ways["kernels"](x), by_default(fast)(x))
             times["the card's limit"], ours = batch * macs / macs_a_millisecond, times.pop("kernels")
             for name, own in times.items():
-                row(
-                    f"VGG-16, bf16, batch {batch}", f"{ours:.2f} ms", f"{name} {own:.2f} ms", own / ours, bars.get(name)
-                )
+                report(f"VGG-16, bf16, batch {batch}", f"{ours:.2f} ms", f"{name} {own:.2f} ms", own / ours, goal)
+                goal = None
 
     def losses(self):
         ways = {"kernels": with_kernels(self.lpips), "default": by_default(self.lpips), "eager": self.eager_lpips}
@@ -128,11 +133,12 @@ class Bench:
             for dtype in (torch.bfloat16, torch.float32):
                 x, y = (self.pictures(batch, side) for _ in range(2))
                 steps = {name: partial(self.step, loss, x, y, dtype) for name, loss in ways.items()}
+                check(steps["kernels"]()[0], steps["eager"]()[0])
                 times, peaks = self.milliseconds(steps), {name: added_megabytes(step) for name, step in steps.items()}
                 what, ours, peak = f"LPIPS, {batch} of {side} px, {dtype}", times.pop("kernels"), peaks["kernels"]
                 for name, own in times.items():
-                    row(what, f"{ours:.1f} ms", f"{name} {own:.1f} ms", own / ours, "2" * (name == "eager"))
-                row(what, f"{peak:.0f} MB", f"eager {peaks['eager']:.0f} MB", peaks["eager"] / peak, "4")
+                    report(what, f"{ours:.1f} ms", f"{name} {own:.1f} ms", own / ours, "2" * (name == "eager"))
+                report(what, f"{peak:.0f} MB", f"eager {peaks['eager']:.0f} MB", peaks["eager"] / peak, "4")
 
     def folder(self):
         with tempfile.TemporaryDirectory() as folder:
@@ -146,18 +152,16 @@ class Bench:
             rate = self.sizes.photos / (time.perf_counter() - start)
         x = self.pictures(self.sizes.batch, self.sizes.side)
         alone = 1000 * len(x) / self.milliseconds({"alone": partial(vggnet.freeze(self.net), x)})["alone"]
-        row("JPEG files, by default", f"{rate:.0f} a second", f"the network alone {alone:.0f}", rate / alone)
+        report("JPEG files, by default", f"{rate:.0f} a second", f"the network alone {alone:.0f}", rate / alone)
 
     def cpu(self):
-        x, plain = (
-            torch.rand(self.sizes.cpu_batch, 3, self.sizes.side, self.sizes.side),
-            networks.twin(self.net, "vgg16"),
-        )
+        x = torch.rand(self.sizes.cpu_batch, 3, self.sizes.side, self.sizes.side)
+        plain = networks.twin(self.net, "vgg16")
         fast, last, last_x = by_default(vggnet.freeze(self.net)), copy.deepcopy(plain).to(**LAST), x.contiguous(**LAST)
         calls = {"ours": lambda _: fast(x), "plain": lambda _: plain(x), "last": lambda _: last(last_x)}
         ours, *theirs = take_turns(calls, self.sizes.rounds).values()
         what = f"CPU, {torch.get_num_threads()} threads, batch {len(x)}"
-        row(what, f"{1000 * ours:.0f} ms", f"PyTorch {1000 * min(theirs):.0f} ms", min(theirs) / ours, "3")
+        report(what, f"{1000 * ours:.0f} ms", f"PyTorch {1000 * min(theirs):.0f} ms", min(theirs) / ours, "3")
 
 
 def added_megabytes(call):
@@ -167,15 +171,20 @@ def added_megabytes(call):
     return (torch.cuda.max_memory_allocated() - before) / 2**20
 
 
-def row(what, ours, beside, ratio, goal=None):
-    print(f"| {what} | {ours} | {beside} | {ratio:.2f} | {goal or ''} |".replace("torch.", ""), flush=True)
+def check(found, expected, within=0.03):
+    if not relative_error(found.float(), expected.float()) < within:
+        sys.exit("the kernels are wrong, so their times mean nothing")
+
+
+def report(what, ours, beside, ratio, goal=None):
+    row(what.replace("torch.", ""), ours, beside, f"{ratio:.2f}", goal or "")
 
 
 @patch.dict(os.environ)
 def main(device, sizes):
-    print("| | vggnet's kernels | beside | ratio | goal |\n|---|---|---|---|---|")
+    heading("", "vggnet's kernels", "beside", "ratio", "goal")
     bench = Bench(device, sizes)
-    for part in (bench.errors, bench.losses, bench.cpu, bench.folder, bench.inference):  # compiling takes minutes
+    for part in (bench.errors, bench.losses, bench.cpu, bench.folder, bench.inference):
         part()
 
 

@@ -1,5 +1,6 @@
 """Perceptual losses as people compute them today, on the same VGG-16 weights as ours. All take RGB in [0, 1]."""
 
+from functools import cache
 from importlib.resources import files
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -10,8 +11,9 @@ from huggingface_hub import try_to_load_from_cache
 from safetensors import safe_open
 from torch.nn import functional
 
+from peers.tasks import MEAN, STD
+
 FIVE_LAYERS = {"relu1_2": 3, "relu2_2": 8, "relu3_3": 15, "relu4_3": 22, "relu5_3": 29}
-MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 def features():
@@ -23,8 +25,18 @@ def features():
     return trunk.eval().requires_grad_(False)
 
 
+def normalised(x):
+    mean, std = _statistics(x.device, x.dtype)
+    return (x - mean) / std
+
+
+@cache
+def _statistics(device, dtype):
+    return torch.tensor([MEAN, STD], device=device, dtype=dtype)[..., None, None]
+
+
 def activations(trunk, x, indices):
-    x, found = torchvision.transforms.functional.normalize(x, MEAN, STD), []
+    x, found = normalised(x), []
     for index, layer in enumerate(trunk[: max(indices) + 1]):
         x = layer(x)
         found += [x] * (index in indices)

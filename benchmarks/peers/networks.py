@@ -2,7 +2,6 @@
 
 import torch
 import torchvision
-from torchvision.transforms.functional import normalize
 
 import vggnet
 from vggnet.weights.repvgg_keys import TIMM
@@ -18,10 +17,6 @@ def untrained(name, **variation):
             norm.momentum = 1.0
         net(torch.rand(2, 3, 224, 224))
     return net.eval().requires_grad_(False)
-
-
-def normalised(net, x):
-    return normalize(x, net.convention.mean, net.convention.std)
 
 
 @torch.no_grad()

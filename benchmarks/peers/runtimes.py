@@ -1,57 +1,71 @@
-"""The same float32 network in each peer, as a function from a normalised (N, 3, H, W) array to scores."""
+"""A float32 module in each inference library, as a function from a normalised (N, 3, H, W) array to its output."""
 
-from collections.abc import Callable
+import copy
+import subprocess
+from functools import cached_property
 from pathlib import Path
 
-import ncnn
 import numpy as np
 import onnxruntime
 import openvino
 import pnnx
-import timm
 import torch
-import torchvision
 
-Peer = Callable[[np.ndarray], np.ndarray]
+from peers.ncnn_net import ncnn_net
 
-
-def torchvision_model(name: str) -> torch.nn.Module:
-    """torchvision's module, with the weights that timm publishes."""
-    theirs = timm.create_model(f"{name}.tv_in1k", pretrained=True).state_dict().values()
-    model = torchvision.models.get_model(name)
-    ours = model.state_dict()
-    model.load_state_dict({key: tensor.reshape(ours[key].shape) for key, tensor in zip(ours, theirs, strict=True)})
-    return model.eval().requires_grad_(False)
+LAST = {"memory_format": torch.channels_last}
 
 
-def peers(model: torch.nn.Module, example: torch.Tensor, folder: Path) -> dict[str, Peer]:
-    threads, onnx_file = torch.get_num_threads(), folder / "model.onnx"
-    torch.onnx.export(model, (example,), onnx_file, input_names=["x"], verbose=False)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    session = onnxruntime.InferenceSession(onnx_file, options, ["CPUExecutionProvider"])
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
-    compiled = openvino.Core().compile_model(onnx_file, "CPU", settings)
-    return {
-        "ncnn": _ncnn(model, example[:1], folder, threads),
-        "OpenVINO": lambda x: compiled(x)[0],
-        "ONNX Runtime": lambda x: session.run(None, {"x": x})[0],
-        "torchvision": lambda x: model(torch.from_numpy(x)).numpy(),
-    }
+class Runtimes:
+    """It converts the module once. Each library is then set up for one shape, as that suits it best."""
 
+    def __init__(self, model, folder):
+        self._model, self._folder = model, Path(folder)
+        self._onnx, self._example = self._folder / "model.onnx", torch.rand(2, 3, 224, 224)
 
-def _ncnn(model: torch.nn.Module, example: torch.Tensor, folder: Path, threads: int) -> Peer:
-    pnnx.export(model, str(folder / "model.pt"), example, fp16=False)
-    net = ncnn.Net()
-    net.opt.num_threads = threads
-    for option in ("vulkan_compute", "fp16_packed", "fp16_storage", "fp16_arithmetic", "bf16_storage"):
-        setattr(net.opt, f"use_{option}", False)
-    net.load_param(str(folder / "model.ncnn.param"))
-    net.load_model(str(folder / "model.ncnn.bin"))
+    def each(self, shape, threads):
+        """Pairs of a name and a function."""
+        yield "ncnn", self._ncnn(threads)
+        yield "OpenVINO", self._openvino(shape, threads)
+        yield "ONNX Runtime", self._onnxruntime(shape, threads)
+        yield "PyTorch", lambda x: self._model(torch.from_numpy(x)).numpy()
+        yield "PyTorch, channels last", lambda x: self._channels_last(torch.from_numpy(x).contiguous(**LAST)).numpy()
 
-    def run(image: np.ndarray) -> np.ndarray:
-        with net.create_extractor() as extractor:
-            extractor.input("in0", ncnn.Mat(image))
-            return np.array(extractor.extract("out0")[1])
+    @cached_property
+    def _channels_last(self):
+        return copy.deepcopy(self._model).to(**LAST)
 
-    return lambda x: np.stack([run(image) for image in x])
+    def _exported(self):
+        if not self._onnx.exists():
+            free = {0: "images"} | ({2: "height", 3: "width"} if isinstance(self._model, torch.nn.Sequential) else {})
+            options = {"input_names": ["x"], "dynamic_shapes": [free], "verbose": False}
+            torch.onnx.export(self._model, (self._example,), self._onnx, **options)
+        return self._onnx
+
+    def _openvino(self, shape, threads):
+        model = openvino.Core().read_model(self._exported())
+        model.reshape(list(shape))
+        settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
+        compiled = openvino.Core().compile_model(model, "CPU", settings)
+        return lambda x: compiled(x)[0]
+
+    def _onnxruntime(self, shape, threads):
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads
+        for name, side in {"images": shape[0], "height": shape[2], "width": shape[3]}.items():
+            options.add_free_dimension_override_by_name(name, side)
+        session = onnxruntime.InferenceSession(self._exported(), options, ["CPUExecutionProvider"])
+        return lambda x: session.run(None, {"x": x})[0]
+
+    def _ncnn(self, threads):
+        net = ncnn_net(self.for_ncnn(), threads)
+        return lambda x: np.stack([net(image) for image in x])
+
+    def for_ncnn(self):
+        """The stem of its two files."""
+        stem = self._folder / "model"
+        if not stem.with_suffix(".ncnn.bin").exists():
+            torch.jit.trace(self._model, self._example[:1]).save(f"{stem}.pt")
+            command = [pnnx.EXEC_PATH, f"{stem}.pt", "inputshape=[1,3,224,224]", "fp16=0"]
+            subprocess.run(command, capture_output=True, check=True)
+        return stem

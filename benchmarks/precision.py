@@ -1,22 +1,20 @@
 """The engine's gradients against float64, and tiled losses against whole ones, as relative errors on photos.
 
-python benchmarks/gradients.py PHOTOS
+python benchmarks/precision.py PHOTOS
 """
 
 import copy
 import sys
 
 import torch
-from losses import PAIRS, pictures
+from photos import with_targets
+from races.gradients import LOSSES
+from timing import relative_error
 from torch.nn import functional
 
 import vggnet
 
 PHOTOS, SIDE = 6, 160
-
-
-def error(found, exact):
-    return float((found - exact).norm() / exact.norm())
 
 
 def value_and_gradient(loss, x, y):
@@ -26,19 +24,19 @@ def value_and_gradient(loss, x, y):
 
 
 def report(what, pairs):
-    errors = [[error(*pair) for pair in zip(found, exact, strict=True)] for found, exact in pairs]
+    errors = [[relative_error(*pair) for pair in zip(found, exact, strict=True)] for found, exact in pairs]
     value, gradient = map(max, zip(*errors, strict=True))
     print(f"{what}: value {value:.1e}, gradient {gradient:.1e} at worst", flush=True)
 
 
-photos = list(zip(*(batch.split(1) for batch in pictures(sys.argv[1], SIDE, PHOTOS)), strict=True))
-for name, (make, make_peer) in PAIRS.items():
-    ours, exact = make(), make_peer(torch.float64)
+photos = list(zip(*(batch.split(1) for batch in with_targets(sys.argv[1], PHOTOS, SIDE)), strict=True))
+for name, (make, _, make_peer) in LOSSES.items():
+    ours, exact = make(value_range=(0, 1)), make_peer(torch.float64)
     report(
         name, ((value_and_gradient(ours, x, y), value_and_gradient(exact, x.double(), y.double())) for x, y in photos)
     )
 
-x, y = (batch[..., :501, :437] for batch in pictures(sys.argv[1], 512, 1))
+x, y = (batch[..., :501, :437] for batch in with_targets(sys.argv[1], 1, 512))
 styled = {"layers": "relu4_2", "style": [f"relu{block}_1" for block in range(1, 6)], "distance": "gram"}
 for kind, options in [
     (vggnet.LPIPS, {}),
@@ -51,9 +49,11 @@ for kind, options in [
         f"{kind.__name__} {options.get('distance', '')} in tiles", [[value_and_gradient(loss, x, y) for loss in losses]]
     )
 
-net, x = vggnet.load("vgg16"), pictures(sys.argv[1], 224, 2)[0]
+net, x = vggnet.load("vgg16"), with_targets(sys.argv[1], 2, 224)[0]
 exact = copy.deepcopy(net).double()
 for one, batch in ((vggnet.accelerate(net), x), (exact, x.double())):
     functional.cross_entropy(one(batch), torch.arange(len(x))).backward()
-worst = max(error(ours.grad, theirs.grad) for ours, theirs in zip(net.parameters(), exact.parameters(), strict=True))
+worst = max(
+    relative_error(ours.grad, theirs.grad) for ours, theirs in zip(net.parameters(), exact.parameters(), strict=True)
+)
 print(f"accelerate: {worst:.1e} for VGG-16's worst parameter")
