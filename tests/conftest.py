@@ -1,3 +1,5 @@
+import sys
+
 import gpu  # noqa: F401, since it must set Triton up before anything imports that
 import pytest
 import torch
@@ -5,6 +7,7 @@ from hypothesis import settings
 from support import random_net
 
 import vggnet
+from vggnet import cli
 from vggnet.engine.cpu.compiler import compiled
 from vggnet.evaluation import journal
 
@@ -37,3 +40,19 @@ def small_model(tmp_path_factory):
     path = tmp_path_factory.mktemp("model") / "small.safetensors"
     vggnet.save(random_net(width=1 / 16, labels=["ant", "bee", "cat", "dog", "eel", "fox", "gnu"]), path)
     return path
+
+
+@pytest.fixture
+def command(monkeypatch, capsys, tmp_path):
+    """Runs `vgg` in this process, in an empty folder, and gives its exit status, stdout and stderr."""
+    monkeypatch.chdir(tmp_path)
+    for setting in ("gc.freeze", "gc.set_threshold", "vggnet.images.configure_pillow"):  # they would outlast the test
+        monkeypatch.setattr(setting, lambda *_: None)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["vgg", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        return stop.value.code or 0, *capsys.readouterr()
+
+    return run

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -13,7 +14,7 @@ import torch
 from PIL import Image
 
 import vggnet
-from vggnet import cli, plots
+from vggnet import plots
 
 CAT = Path(__file__).parents[1] / "examples" / "cat.jpg"
 TINY = """{"size": 32, "layers": [
@@ -24,19 +25,8 @@ TINY = """{"size": 32, "layers": [
 
 
 @pytest.fixture
-def run(monkeypatch, capsys, tmp_path):
-    """The command in this process, in an empty folder: its exit status, stdout and stderr."""
-    monkeypatch.chdir(tmp_path)
-    for setting in ("gc.freeze", "gc.set_threshold", "vggnet.images.configure_pillow"):  # they would outlast the test
-        monkeypatch.setattr(setting, lambda *_: None)
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["vgg", "describe", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop:
-            cli.main()
-        return stop.value.code or 0, *capsys.readouterr()
-
-    return run
+def run(command):
+    return partial(command, "describe")
 
 
 def refusal(result):

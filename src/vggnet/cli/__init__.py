@@ -3,13 +3,14 @@
 import gc
 import os
 import sys
+import warnings
 from importlib import metadata
 from typing import Annotated
 
 import typer
 
 from vggnet.cli import classify, describe, distance, embed, evaluate, export, locate, stylize, train
-from vggnet.cli.output import complain
+from vggnet.cli.output import command_streams, complain
 from vggnet.errors import VGGError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -40,14 +41,15 @@ def main() -> None:
     """Exit with 0 on success, 1 if some input failed, and 2 on a wrong call."""
     gc.set_threshold(200_000)  # importing Numba otherwise spends a tenth of a second looking for garbage
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # its retries would bury the one line that says what failed
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    try:
-        status = app(prog_name="vgg", standalone_mode=False)
-    except typer.TyperException as error:
-        complain(f"{error.format_message()} (see --help)")
-        status = 2
-    except (VGGError, OSError, MemoryError) as error:
-        complain(str(error) or "there is not enough memory")
-        status = 2
+    warnings.showwarning = lambda message, *_, **__: complain(str(message))
+    with command_streams():
+        try:
+            status = app(prog_name="vgg", standalone_mode=False)
+        except typer.TyperException as error:
+            complain(f"{error.format_message()} (see --help)")
+            status = 2
+        except (VGGError, OSError, MemoryError) as error:
+            complain(str(error) or "there is not enough memory")
+            status = 2
     gc.freeze()  # and as long again on the way out
     sys.exit(status)

@@ -39,11 +39,13 @@ def evaluate(
     viewing = options.viewing(protocol, scales, mirror, threads, device, convention)
     result = evaluation.evaluate(folder, models or "vgg16", labels=labels, progress=progress, **viewing)
     report_left_out(result)
-    show(json.dumps(as_data(result)) if as_json else as_text(result))
-    if results:
-        result.save_results(results)
-    if confusion:
-        result.plot_confusion(confusion)
+    try:
+        show(json.dumps(as_data(result)) if as_json else as_text(result))
+    finally:  # a closed pipe does not cost the files
+        if results:
+            result.save_results(results)
+        if confusion:
+            result.plot_confusion(confusion)
     if result.unreadable or result.flawed:
         raise typer.Exit(1)
 

@@ -1,9 +1,10 @@
 """Results go to stdout; progress and messages to stderr."""
 
+import os
 import sys
 import time
-from collections.abc import Generator, Iterable, Sequence
-from contextlib import nullcontext
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -20,13 +21,36 @@ LOG_SECONDS = 5
 MOST_REDRAWS = 2000
 
 
+@contextmanager
+def command_streams() -> Iterator[None]:
+    """Makes stdout and stderr take any text, and fail without a traceback, even if they are closed or full."""
+    streams = [stream or Path(os.devnull).open("w") for stream in (sys.stdout, sys.stderr)]  # noqa: SIM115
+    sys.stdout, sys.stderr = streams
+    for stream in streams:
+        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        yield
+    finally:
+        for stream in streams:
+            try:
+                stream.flush()
+            except OSError:  # which Python would meet again as it exits, and report with the status 120
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
 def show(text: str) -> None:
-    with tqdm.external_write_mode() if sys.stdout.isatty() else nullcontext():
-        print(text, flush=True)
+    try:
+        with tqdm.external_write_mode() if sys.stdout.isatty() else nullcontext():
+            print(text, flush=True)
+    except BrokenPipeError:  # the reader has seen enough, and Typer ends quietly
+        raise
+    except OSError as error:
+        raise VGGError(f"cannot print the results: {error.strerror}") from error
 
 
 def say(message: str) -> None:
-    tqdm.write(printable(message), sys.stderr)
+    with suppress(OSError):  # a full log is no reason to lose the work
+        tqdm.write(printable(message), sys.stderr)
 
 
 def complain(message: str) -> None:
@@ -70,6 +94,6 @@ def progress(items: Iterable[T], /, *, total: int, unit: str = " pictures") -> G
     for done, item in enumerate(items):
         if time.monotonic() - logged >= LOG_SECONDS:
             logged = time.monotonic()
-            print(tqdm.format_meter(done, total, previous - start, ncols=0, unit=unit), file=sys.stderr, flush=True)
+            say(tqdm.format_meter(done, total, previous - start, ncols=0, unit=unit))
         yield item
         previous = time.monotonic()
