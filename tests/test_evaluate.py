@@ -11,6 +11,7 @@ from support import random_net, rescaled, vgg, write_noise
 from torchvision.transforms.functional import center_crop
 
 import vggnet
+from vggnet.evaluation import confusion
 
 NAMES = ["zebra", "=1+1", r"$\oops$", "ant", "bee", "cat", "dog", "eel"]
 USED = NAMES[:4]
@@ -106,6 +107,11 @@ def test_it_finishes_where_progress_cannot_be_saved(data, journals):
     journals.touch()
     with pytest.warns(UserWarning, match="progress cannot be saved"):
         assert vggnet.evaluate(*data[:2]).images == 40
+
+
+def test_a_plot_spells_out_what_its_font_lacks():
+    (axes,) = confusion.plot({(0, 0): 1, (1, 1): 1}, ["é猫", "$犬\udcff$"], "title").axes
+    assert [label.get_text() for label in axes.get_yticklabels()] == [r"é\u732b", r"$\u72ac\udcff$"]
 
 
 def test_the_command(data, tmp_path):

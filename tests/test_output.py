@@ -42,3 +42,17 @@ def test_a_warning_is_one_line(command, small_model, journals):
     journals.touch()
     status, _, error = command("evaluate", "photos", "--model", small_model)
     assert (status, error.count("\n")) == (0, 1) and error.startswith("vgg: progress cannot be saved")
+
+
+def test_a_plot_that_does_not_fit_the_disk_leaves_the_old_one(command):
+    import resource
+
+    assert command("describe", "vgg11", "--plot", "net.pdf")[0] == 0
+    old, limits = Path("net.pdf").read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+    try:
+        result = command("describe", "--plot", "net.pdf", "--overwrite")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert result == (2, "", "vgg: cannot write net.pdf: File too large\n")
+    assert [file.read_bytes() for file in Path().iterdir()] == [old]

@@ -1,13 +1,18 @@
 """Writing files so that a failure leaves the old one whole."""
 
+import io
 import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 from uuid import uuid4
 
 from vggnet.errors import VGGError
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 PLOT_FORMATS = (".png", ".svg", ".pdf")
 WEIGHT_FORMATS = (".safetensors", ".pth", ".pt", ".ckpt", ".bin", ".tar", ".h5", ".hdf5", ".keras", ".caffemodel")
@@ -31,6 +36,16 @@ def replacing(path: Path) -> Iterator[Path]:
     finally:
         if draft.exists():
             draft.unlink()
+
+
+def save_figure(figure: "Figure", path: str | os.PathLike[str], **options: Any) -> None:
+    """In the format that the extension names, with `savefig`'s options."""
+    target = Path(path).expanduser()
+    check_suffix(target, *PLOT_FORMATS)
+    content = io.BytesIO()  # Matplotlib's PDF writer fails in its own ways on a full disk
+    figure.savefig(content, format=target.suffix[1:].lower(), **options)
+    with replacing(target) as draft:
+        draft.write_bytes(content.getbuffer())
 
 
 def check_suffix(path: Path, *suffixes: str) -> None:

@@ -9,9 +9,13 @@ def printable(text: object) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
 
 
-def shortened(text: str, longest: int = 28) -> str:
-    """Printable, and short enough for a picture."""
-    return printable(text if len(text) <= longest else text[: longest - 1] + "…")
+def drawable(text: str, longest: int = 28) -> str:
+    """Short enough for a picture. What Matplotlib's font lacks is spelt out, or it would all be the same empty box."""
+    from matplotlib.font_manager import FontProperties, findfont, get_font
+
+    font = get_font(findfont(FontProperties()))
+    spelt = "".join(char if font.get_char_index(ord(char)) else ascii(char)[1:-1] for char in printable(text))
+    return spelt if len(spelt) <= longest else spelt[: longest - 1] + "…"
 
 
 def some(names: Sequence[object], most: int = 3) -> str:

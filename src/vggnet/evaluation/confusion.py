@@ -2,21 +2,18 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
 
-from vggnet.files import PLOT_FORMATS, check_suffix, replacing
-from vggnet.text import shortened
+from vggnet.text import drawable
 
 MOST_ROWS = 25
 MOST_OTHER_COLUMNS = 15
 
 
-def plot(counts: Mapping[tuple[int, int], int], names: Sequence[str], title: str, path: Path) -> None:
+def plot(counts: Mapping[tuple[int, int], int], names: Sequence[str], title: str) -> Figure:
     """Rows are the true classes, or those with the most mistakes. Columns add what they are most often taken for."""
-    check_suffix(path, *PLOT_FORMATS)
     mistakes: Counter[int] = Counter()
     for (truth, guess), count in sorted(counts.items()):
         mistakes[truth] += count * (truth != guess)
@@ -26,7 +23,7 @@ def plot(counts: Mapping[tuple[int, int], int], names: Sequence[str], title: str
         if truth in rows and guess not in rows:
             guesses[guess] += count
     columns = rows + [guess for guess, _ in guesses.most_common(MOST_OTHER_COLUMNS)]
-    headings = [shortened(names[column]) for column in columns] + ["(any other)"] * (len(guesses) > MOST_OTHER_COLUMNS)
+    headings = [drawable(names[column]) for column in columns] + ["(any other)"] * (len(guesses) > MOST_OTHER_COLUMNS)
 
     matrix = np.zeros((len(rows), len(headings)), int)
     for (truth, guess), count in counts.items():
@@ -49,5 +46,4 @@ def plot(counts: Mapping[tuple[int, int], int], names: Sequence[str], title: str
     axes.set(title=title, xlabel="most probable class", ylabel="true class")
     bar = axes.inset_axes((1 + 0.4 / len(headings), 0, 0.15 / cell / len(headings), 1))
     figure.colorbar(image, bar, label="share of the true class")
-    with replacing(path) as draft:
-        figure.savefig(draft, dpi=150, bbox_inches="tight")
+    return figure

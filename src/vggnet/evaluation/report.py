@@ -12,7 +12,7 @@ from typing import NamedTuple
 from vggnet.boxes import ENOUGH_OVERLAP, Box
 from vggnet.classify import Prediction
 from vggnet.errors import VGGError
-from vggnet.files import replacing
+from vggnet.files import replacing, save_figure
 from vggnet.protocols import Protocol
 
 TOP = 5
@@ -134,7 +134,7 @@ class Evaluation:
         from vggnet.evaluation.confusion import plot
 
         title = f"Top-1 error {self.top1_error:.1%} on {self.images:,} pictures"
-        plot(self.confusion(), self.class_names, title, Path(path))
+        save_figure(plot(self.confusion(), self.class_names, title), path, dpi=150, bbox_inches="tight")
 
     def __repr__(self) -> str:
         return f"<Evaluation of {self.images} pictures: top-1 error {self.top1_error:.1%}, top-5 {self.top5_error:.1%}>"

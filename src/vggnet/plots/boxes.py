@@ -1,26 +1,26 @@
 """Boxes and heat maps on photos."""
 
 from collections.abc import Sequence
-from math import ceil, sqrt
-from pathlib import Path
+from itertools import cycle
+from math import ceil, hypot
 from typing import TYPE_CHECKING
 
-import matplotlib
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties, findfont
 from matplotlib.patches import Rectangle
 from PIL import Image, ImageDraw, ImageFont
 
 from vggnet import images
+from vggnet.boxes import Box, Size, iou
 from vggnet.errors import VGGError
 from vggnet.plots.slide import BLUE, GREEN, INK, ORANGE, PINK, YELLOW, slide
-from vggnet.text import shortened
+from vggnet.text import drawable
 from vggnet.weights import Floats
 
 if TYPE_CHECKING:
     from vggnet.localisation import Located
 
 COLOURS = YELLOW, BLUE, ORANGE, GREEN, PINK
-FONT = Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf")
 SHORTEST_DIAGONAL = 500
 """A smaller picture is enlarged, to give its labels room."""
 MOST_HEAT_MAPS = 24
@@ -29,30 +29,29 @@ MOST_HEAT_MAPS = 24
 def boxes(picture: images.Picture, found: "Sequence[Located]") -> Image.Image:
     """The upright picture with a labelled box for each class. The first is the boldest, and lies on top."""
     image = images.read(picture)
-    zoom = ceil(SHORTEST_DIAGONAL / sqrt(image.width**2 + image.height**2))
+    zoom = ceil(SHORTEST_DIAGONAL / hypot(*image.size))
     image = images.rescale(image, zoom * min(image.size)) if zoom > 1 else image
-    draw, unit = ImageDraw.Draw(image), sqrt(image.width**2 + image.height**2) / 400
-    font, margin = ImageFont.truetype(FONT, 9 * unit), 2 * unit
-    height, outlines = font.size + 2 * margin, [[edge * zoom for edge in one.box] for one in found]
+    draw, unit = ImageDraw.Draw(image), hypot(*image.size) / 400
+    outlines = [[edge * zoom for edge in one.box] for one in found]
     for rank, outline in reversed(list(enumerate(outlines))):
         draw.rectangle(outline, outline=COLOURS[rank % len(COLOURS)], width=round(unit * (1.2 if rank else 2.4)))
 
-    taken: list[tuple[float, float, float]] = []
-    for rank, (one, (left, top, _, _)) in enumerate(zip(found, outlines, strict=True)):
-        text = _caption(one)
-        width = font.getlength(text) + 2 * margin
-        left = max(0, min(left, image.width - width))
-        tops = [
-            (min(top, image.height - height) + row * height) % max(1, image.height - height + 1) for row in range(20)
-        ]
-        free = (
-            y for y in tops if not any(abs(y - t) < height - 0.1 and a < left + width and left < b for a, b, t in taken)
-        )
-        top = next(free, top)
-        taken.append((left, left + width, top))
-        draw.rectangle((left, top, left + width, top + height), COLOURS[rank % len(COLOURS)])
-        draw.text((left + margin, top + height / 2), text, "black", font, "lm")
+    font, margin = ImageFont.truetype(str(findfont(FontProperties())), 9 * unit), 2 * unit
+    tags: list[Box] = []
+    for text, (left, top, _, _), colour in zip(map(_caption, found), outlines, cycle(COLOURS)):
+        tag = _free_place(left, top, font.getlength(text) + 2 * margin, font.size + 2 * margin, image.size, tags)
+        tags.append(tag)
+        draw.rectangle(tag, colour)
+        draw.text((tag.xmin + margin, (tag.ymin + tag.ymax) / 2), text, "black", font, "lm")
     return image
+
+
+def _free_place(left: float, top: float, width: float, height: float, size: Size, taken: list[Box]) -> Box:
+    """For a label within the picture: at that corner, or else in the next free row below, going on from the top."""
+    left, lowest = max(0, min(left, size[0] - width)), max(0, size[1] - height)
+    tops = ((min(top, lowest) + row * height) % (lowest + 1) for row in range(20))
+    places = [Box(left, y, left + width, y + height) for y in tops]
+    return next((place for place in places if all(iou(place, other) < 1e-3 for other in taken)), places[0])
 
 
 def heat_maps(picture: images.Picture, found: "Sequence[Located]", heat: Floats, title: str, subtitle: str) -> Figure:
@@ -62,7 +61,7 @@ def heat_maps(picture: images.Picture, found: "Sequence[Located]", heat: Floats,
     image, (width, height) = images.read_sized(picture, min(heat.shape[1:]) * 2)
     count, extent = len(found) + 1, (0, width, height, 0)
     columns = max(range(1, count + 1), key=lambda n: min(2.1 / n / width, 1 / ceil(count / n) / height))
-    with slide(shortened(title, 80), subtitle) as figure:
+    with slide(drawable(title, 80), subtitle) as figure:
         panels = figure.subplots(ceil(count / columns), columns, squeeze=False).ravel()
         panels[0].imshow(image, extent=extent)
         for axes, one, values in zip(panels[1:], found, heat, strict=False):
@@ -77,4 +76,4 @@ def heat_maps(picture: images.Picture, found: "Sequence[Located]", heat: Floats,
 
 
 def _caption(one: "Located") -> str:
-    return f"{shortened(one.label)} {one.probability:.0%}"
+    return f"{drawable(one.label)} {one.probability:.0%}"

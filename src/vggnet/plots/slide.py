@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import matplotlib
@@ -26,10 +25,12 @@ from vggnet.architecture import (
     ReLU,
 )
 from vggnet.errors import VGGError
-from vggnet.files import PLOT_FORMATS, check_suffix, replacing
+from vggnet.files import save_figure
+from vggnet.text import drawable
 
 WIDTH, HEIGHT = 40 / 3, 7.5
 MOST_LAYERS = 100
+LONGEST_TITLE = 200
 UNDRAWN = ReLU, Dropout, BatchNorm
 
 BLUE, ORANGE, GREEN, PINK, YELLOW, PLUM = "#3a94d0", "#e69f00", "#009e73", "#cc79a7", "#f0e442", "#8a1c7c"
@@ -61,6 +62,7 @@ STYLE: dict[Any, Any] = {
 @contextmanager
 def slide(title: str, subtitle: str, width: float = WIDTH) -> Iterator[Figure]:
     """A titled page of 16:9, or wider. Its content lays itself out below the titles."""
+    title, subtitle = drawable(title, LONGEST_TITLE), drawable(subtitle, LONGEST_TITLE)
     with matplotlib.rc_context(STYLE):
         figure = Figure(figsize=(width, HEIGHT), facecolor="white")
         figure.set_layout_engine("constrained", rect=(0.02, 0.01, 0.96, 0.85))
@@ -86,10 +88,8 @@ def painted(report: Sheet | Comparison) -> list[tuple[Cost, tuple[str, str]]]:
 
 def _kind(sheet: Sheet, name: str) -> tuple[str, str]:
     layer = sheet.layer(name)
-    if (
-        isinstance(layer, FullyConnected) and sheet.architecture.shapes()[name].height > 1
-    ):  # so too Network in Network's head
-        return KINDS[Conv]
+    if isinstance(layer, FullyConnected) and sheet.architecture.shapes()[name].height > 1:
+        return KINDS[Conv]  # as in the head of Network in Network
     return KINDS.get(type(layer), ("other", GREY))
 
 
@@ -104,7 +104,4 @@ def legend(figure: Figure, kinds: Iterable[tuple[str, str]]) -> None:
 
 def save(figure: Figure, path: str | os.PathLike[str]) -> None:
     """The extension sets the format. A PNG slide is 1920x1080."""
-    target = Path(path).expanduser()
-    check_suffix(target, *PLOT_FORMATS)
-    with replacing(target) as draft:
-        figure.savefig(draft, format=target.suffix[1:].lower(), dpi=144)
+    save_figure(figure, path, dpi=144)
