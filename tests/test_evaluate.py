@@ -84,6 +84,15 @@ def test_a_resumed_run_equals_a_whole_one(data, journals):
     assert not list(journals.iterdir())
 
 
+def test_a_damaged_line_is_not_believed(data, journals):
+    folder, model, *_ = data
+    interrupt(folder, model)
+    (journal,) = journals.iterdir()
+    journal.write_bytes(journal.read_bytes().replace(b"[[[", b"[[[1", 2) + b"\n" + b"[" * 100_000)
+    resumed = vggnet.evaluate(folder, model)
+    assert (resumed, resumed.resumed) == (vggnet.evaluate(folder, model), 13)
+
+
 def test_nothing_stale_is_resumed(data):
     folder, model, *_ = data
     interrupt(folder, model)

@@ -5,11 +5,12 @@ import json
 import os
 import time
 import warnings
+import zlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from platformdirs import user_cache_path
 
@@ -26,6 +27,12 @@ class Finding(NamedTuple):
     boxes: Mapping[int, Box]
     """By class, if the picture's objects were looked for."""
 
+    @classmethod
+    def from_data(cls, predictions: list[Any], size: list[int], boxes: dict[str, list[float]]) -> Self:
+        """From what JSON has made of one."""
+        by_class = {int(index): Box(*box) for index, box in boxes.items()}
+        return cls([Prediction(*one) for one in predictions], (size[0], size[1]), by_class)
+
 
 class Journal:
     """A line for each picture. It serves only the same weights and protocol, and only files that have not changed."""
@@ -33,7 +40,7 @@ class Journal:
     def __init__(self, folder: Path, members: Sequence[Member], locates: bool) -> None:
         models = [(member.engine.fingerprint(), member.protocol) for member in members]
         job = hashlib.sha256(repr((metadata.version("vggnet"), folder.resolve(), models, locates)).encode()).hexdigest()
-        self._path = user_cache_path("vggnet") / "evaluations" / f"{job[:32]}.jsonl"
+        self._path = user_cache_path("vggnet") / "evaluations" / f"{job[:32]}.log"
         self._known: dict[str, tuple[str, Finding]] = {}
         self._stamps: dict[Path, str] = {}
         self._writable = True
@@ -41,13 +48,10 @@ class Journal:
     def __enter__(self) -> Self:
         with suppress(OSError):
             for line in self._path.read_bytes().splitlines():
-                with suppress(ValueError, TypeError):  # a line that the interruption cut short
-                    name, stamp, (predictions, (width, height), found) = json.loads(line)
-                    boxes = {int(index): Box(*box) for index, box in dict(found).items()}
-                    self._known[name] = (
-                        stamp,
-                        Finding([Prediction(*one) for one in predictions], (width, height), boxes),
-                    )
+                content = line.partition(b" ")[2]
+                if line == _with_checksum(content):  # others were cut short, or damaged since
+                    name, stamp, finding = json.loads(content)
+                    self._known[name] = stamp, Finding.from_data(*finding)
         return self
 
     def recall(self, path: Path) -> Finding | None:
@@ -61,10 +65,11 @@ class Journal:
     def record(self, path: Path, finding: Finding) -> None:
         if not self._writable or path not in self._stamps:
             return
+        content = json.dumps([str(path.absolute()), self._stamps[path], finding]).encode()
         try:
             self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with self._path.open("a", encoding="ascii") as file:
-                file.write("\n" + json.dumps([str(path.absolute()), self._stamps[path], finding]))
+            with self._path.open("ab") as file:  # one write, so that two runs can share it
+                file.write(b"\n" + _with_checksum(content))
         except OSError as error:
             self._writable = False
             warnings.warn(f"progress cannot be saved, so an interrupted run would start again: {error}", stacklevel=1)
@@ -76,3 +81,7 @@ class Journal:
                 for journal in self._path.parent.iterdir():
                     if journal == self._path or journal.stat().st_mtime < time.time() - KEPT_SECONDS:
                         journal.unlink()
+
+
+def _with_checksum(content: bytes) -> bytes:
+    return b"%08x %b" % (zlib.crc32(content), content)
