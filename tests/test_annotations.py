@@ -1,6 +1,7 @@
 """Boxes as people keep them."""
 
 import json
+from pathlib import Path
 
 import pytest
 from support import write_noise, write_voc
@@ -94,6 +95,21 @@ def test_faulty_xml_is_named_and_costs_only_its_picture(folder, before, label, e
     write_voc(folder / "b.xml", OBJECTS["b.PNG"])
     ((file, fault),) = datasets.from_labels(folder, folder).faulty
     assert file.name == "a.xml" and cause in fault
+    assert list(objects_in(folder)) == ["b.PNG"]
+
+
+def test_xml_that_cannot_be_opened_is_not_called_malformed(folder, monkeypatch):
+    write_voc(folder / "a.xml", OBJECTS["a.jpg"])
+    write_voc(folder / "b.xml", OBJECTS["b.PNG"])
+
+    def refuse(file, *arguments, opener=Path.open, **options):
+        if file.name == "a.xml":
+            raise PermissionError(13, "Permission denied")
+        return opener(file, *arguments, **options)
+
+    monkeypatch.setattr(Path, "open", refuse)
+    ((file, fault),) = datasets.from_labels(folder, folder).faulty
+    assert fault == f"cannot read {file}: Permission denied"
     assert list(objects_in(folder)) == ["b.PNG"]
 
 

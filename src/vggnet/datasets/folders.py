@@ -20,6 +20,10 @@ class Example(NamedTuple):
     path: Path
     label: str
 
+    def labels(self, annotations: Mapping[Path, "Annotation"]) -> Sequence[str]:
+        """Those of its objects, the largest first; without boxes, its own."""
+        return annotations[self.path].labels if self.path in annotations else [self.label]
+
 
 class Annotation(NamedTuple):
     """The objects in a picture, the largest first."""

@@ -54,8 +54,12 @@ def _box_files(folder: Path, pictures: PictureNames) -> list[Path]:
 
 
 def _candidates(folder: Path, suffix: str) -> Iterator[Path]:
-    files = (file for file in images.walk(folder, {suffix}) if file.is_file())
-    return (file for file in files if SIGNS_OF_BOXES[suffix].search(_ends(file)))
+    for file in filter(Path.is_file, images.walk(folder, {suffix})):
+        try:
+            if SIGNS_OF_BOXES[suffix].search(_ends(file)):
+                yield file
+        except OSError:  # its reader will say why
+            yield file
 
 
 def _ends(file: Path) -> bytes:

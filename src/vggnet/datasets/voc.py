@@ -10,11 +10,13 @@ from vggnet.errors import VGGError
 
 
 def entries(file: Path, folder: Path) -> list[Entry]:
-    """There are none in XML of another kind. The file's own name counts for more than the one in it, as pictures are
-    often renamed after they were annotated.
+    """There are none in XML of another kind.
+
+    The file's own name counts for more than the one in it, as pictures are often renamed after they were annotated.
     """
+    content = read_bytes(file)
     try:
-        root = ElementTree.fromstring(read_bytes(file))
+        root = ElementTree.fromstring(content)
     except DefusedXmlException as error:
         raise VGGError("it declares XML entities, which are not expanded") from error
     except (ElementTree.ParseError, LookupError, ValueError) as error:
