@@ -61,6 +61,11 @@ def test_val_is_scored_and_never_train(data, tmp_path):
     assert vggnet.evaluate(tmp_path, model, labels=tmp_path / "labels.csv").images == 40
 
 
+def test_labels_are_read_before_the_model_is_loaded(data):
+    with pytest.raises(vggnet.VGGError, match=r"cannot read missing\.csv"):
+        vggnet.evaluate(data[0], "no such model", labels="missing.csv")
+
+
 def interrupt(folder, model, after=15):
     def progress(items, total):
         for count, item in enumerate(items):

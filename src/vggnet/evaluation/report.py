@@ -108,26 +108,27 @@ class Evaluation:
 
     def save_results(self, path: str | os.PathLike[str]) -> None:
         """A CSV file with a row for each picture, the unreadable ones last."""
-        ranks = range(1, len(self.outcomes[0].predictions) + 1)
-        columns = [f"{column}{rank}" for rank in ranks for column in ("index", "label", "probability")]
-        if self.placings:
-            columns += [f"{column}{rank}" for rank in ranks for column in (*Box._fields, "iou")] + ["true_class_iou"]
-        with replacing(Path(path)) as draft, draft.open("w", -1, "utf-8-sig", "backslashreplace", "") as file:
-            writer = csv.writer(file)
-            writer.writerow(["path", "error", "true_index", "true_label", "top1_right", "top5_right", *columns])
-            for outcome in self.outcomes:
-                row = [_text(outcome.path), "", outcome.truth, _text(self.class_names[outcome.truth])]
-                row += [int(outcome.is_right(1)), int(outcome.is_right(5))]
-                row += [
-                    cell
-                    for index, label, chance in outcome.predictions
-                    for cell in (index, _text(label), f"{chance:.6g}")
-                ]
-                if placing := outcome.placing:
-                    pairs = zip(placing.boxes, placing.overlaps, strict=True)
-                    row += [cell for box, overlap in pairs for cell in (*box, overlap)] + [placing.true_class_overlap]
-                writer.writerow(row + [""] * (6 + len(columns) - len(row)))
-            writer.writerows([_text(picture), cause] + [""] * (4 + len(columns)) for picture, cause in self.unreadable)
+        fullest = max(self.outcomes, key=lambda outcome: bool(outcome.placing))
+        with (
+            replacing(Path(path).expanduser()) as draft,
+            draft.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file,
+        ):
+            writer = csv.DictWriter(file, list(self._row(fullest)))
+            writer.writeheader()
+            writer.writerows(map(self._row, self.outcomes))
+            writer.writerows({"path": _text(picture), "error": cause} for picture, cause in self.unreadable)
+
+    def _row(self, outcome: Outcome) -> dict[str, object]:
+        row: dict[str, object] = {"path": _text(outcome.path), "error": ""}
+        row |= {"true_index": outcome.truth, "true_label": _text(self.class_names[outcome.truth])}
+        row |= {f"top{top}_right": int(outcome.is_right(top)) for top in (1, TOP)}
+        for rank, (index, label, probability) in enumerate(outcome.predictions, 1):
+            row |= {f"index{rank}": index, f"label{rank}": _text(label), f"probability{rank}": f"{probability:.6g}"}
+        if placing := outcome.placing:
+            for rank, (box, overlap) in enumerate(zip(placing.boxes, placing.overlaps, strict=True), 1):
+                row |= {f"{edge}{rank}": value for edge, value in box._asdict().items()} | {f"iou{rank}": overlap}
+            row["true_class_iou"] = placing.true_class_overlap
+        return row
 
     def plot_confusion(self, path: str | os.PathLike[str]) -> None:
         """A PNG, SVG or PDF picture of which classes are taken for which."""
