@@ -1,3 +1,4 @@
+import io
 import itertools
 import json
 import os
@@ -48,6 +49,30 @@ def test_a_bad_picture_is_named_and_shifts_no_other(classifier):
     results = [result for _, result in classifier.each([CAT, "missing.jpg", noise])]
     assert results[::2] == [classifier(CAT), classifier(noise)]
     assert isinstance(results[1], vggnet.PictureError)
+
+
+@pytest.mark.parametrize(
+    ("picture", "cause"), [(np.zeros(()), r"shape \(\)"), (b"", "not bytes"), (io.BytesIO(), "not BytesIO")]
+)
+def test_what_is_no_picture_is_not_taken_for_many(classifier, picture, cause):
+    with pytest.raises(vggnet.PictureError, match=cause):
+        classifier(picture)
+
+
+def test_wrong_numbers_are_refused_before_any_picture(classifier, small_model):
+    locator = vggnet.Locator(small_model)
+    for call in (
+        lambda: classifier.each([], top=0),
+        lambda: classifier.each([], top=2.5),
+        lambda: classifier.score_map("missing.jpg", scale=0),
+        lambda: classifier.score_map("missing.jpg", member=1),
+        lambda: locator.each([], top=0),
+        lambda: locator.each([], classes=1.5),
+        lambda: locator.each([], classes=["ant", 7]),
+    ):
+        with pytest.raises(vggnet.VGGError, match="must be a whole number"):
+            call()
+    assert len(classifier(CAT, np.int64(2))) == 2
 
 
 def test_an_endless_stream_is_read_as_it_goes(classifier):

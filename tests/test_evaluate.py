@@ -41,6 +41,8 @@ def test_figures_against_scikit_learn_and_scipy(data):
     assert result.mean_class_recall == pytest.approx(
         recall_score(truth, scores.argmax(1), labels=range(4), average="macro")
     )
+    with pytest.raises(vggnet.VGGError, match="from 1 to 5"):  # no more classes are kept
+        result.interval(6)
 
 
 def test_a_table_gives_what_the_folders_give(data, tmp_path):

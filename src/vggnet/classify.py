@@ -1,6 +1,7 @@
 """From pictures to their most probable classes, on the engine."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeVar, Unpack, overload
 
 import numpy as np
@@ -8,11 +9,12 @@ from numpy.typing import NDArray
 
 from vggnet import images
 from vggnet.ensemble import Ensemble, Member, Models, Outputs, Viewing, named_error
-from vggnet.errors import PictureError, VGGError
+from vggnet.errors import PictureError, VGGError, check_whole
 from vggnet.images import Picture
 from vggnet.protocols import whole
 from vggnet.weights import Floats, Label
 
+S = TypeVar("S")
 T = TypeVar("T")
 
 Probabilities = NDArray[np.float64]
@@ -49,20 +51,30 @@ class Classifier:
         self, pictures: Iterable[Picture], top: int = 5
     ) -> Iterator[tuple[Picture, list[Prediction] | PictureError]]:
         """Each picture with its classes, or with what is wrong with it. Memory does not grow with their number."""
-        for picture, outputs in self._ensemble.each(images.several(pictures)):
-            if isinstance(outputs, PictureError):
-                yield picture, outputs
-                continue
-            fused = np.mean(list(map(posterior, self.members, outputs)), axis=0)
-            best = most_probable(fused, top)
-            yield picture, [Prediction(index, self.labels[index].name, float(fused[index])) for index in best]
+        check_whole("top", top, 1)
+        return answered(self._ensemble.each(images.several(pictures)), partial(self._predictions, top=top))
 
     def score_map(self, picture: Picture, scale: int | None = None, member: int = 0) -> Floats:
         """One model's (classes, h, w) scores before softmax, over the whole picture; by default at its first scale."""
+        check_whole("member", member, 0, len(self.members) - 1)
         chosen = self.members[member]
-        image = images.read(picture, scale or chosen.protocol.scales[0])
+        scale = chosen.protocol.scales[0] if scale is None else scale
+        check_whole("scale", scale, 1)
+        image = images.read(picture, scale)
         views = [frame.cut(np.asarray(image)) for frame in whole(image.size)]
         return self._ensemble.maps(chosen, views, [chosen.layer])[chosen.layer][0, : len(self.labels)]
+
+    def _predictions(self, outputs: list[Outputs], top: int) -> list[Prediction]:
+        fused = np.mean(list(map(posterior, self.members, outputs)), axis=0)
+        return [Prediction(index, self.labels[index].name, float(fused[index])) for index in most_probable(fused, top)]
+
+
+def answered(
+    results: Iterable[tuple[Picture, S | PictureError]], answer: Callable[[S], T]
+) -> Iterator[tuple[Picture, T | PictureError]]:
+    """Each picture with the answer to its result. Errors pass as they are."""
+    for picture, result in results:
+        yield picture, result if isinstance(result, PictureError) else answer(result)
 
 
 def all_or_error(answers: Iterable[tuple[Picture, T | PictureError]], pictures: object) -> T | list[T]:
@@ -92,8 +104,6 @@ def shared_labels(members: Sequence[Member]) -> tuple[Label, ...]:
 
 
 def most_probable(probabilities: Probabilities, top: int) -> list[int]:
-    if top < 1:
-        raise VGGError(f"top must be at least 1, not {top}")
     indices: list[int] = np.argsort(-probabilities, kind="stable")[:top].tolist()
     return indices
 

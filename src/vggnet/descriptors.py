@@ -9,7 +9,7 @@ import numpy as np
 
 from vggnet import images
 from vggnet.ensemble import FEATURES, POOLINGS, Ensemble, Member, Models, Outputs, Viewing, name_of, named_error
-from vggnet.errors import PictureError, VGGError
+from vggnet.errors import PictureError, chosen
 from vggnet.files import replacing
 from vggnet.images import Picture
 from vggnet.tracking import Tracker, untracked
@@ -25,7 +25,7 @@ class Embedding(NamedTuple):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """An .npz file with the arrays `paths` and `descriptors`."""
-        with replacing(Path(path)) as draft, draft.open("wb") as file:
+        with replacing(Path(path).expanduser()) as draft, draft.open("wb") as file:
             np.savez(
                 file,
                 paths=np.array([name_of(picture, row) for row, picture in enumerate(self.paths)], str),
@@ -53,9 +53,7 @@ class Embedder:
         normalise: bool = True,
         **viewing: Unpack[Viewing],
     ) -> None:
-        if pool not in POOLINGS:
-            raise VGGError(f"there is no pooling {pool!r}: choose from {', '.join(POOLINGS)}")
-        self._pool, self._stack, self._normalise = POOLINGS[pool], stack, normalise
+        self._pool, self._stack, self._normalise = POOLINGS[chosen("pooling", pool, POOLINGS)], stack, normalise
         self._ensemble = Ensemble(
             model, viewing | {"protocol": viewing.get("protocol") or "dense"}, FEATURES if layer is None else layer
         )

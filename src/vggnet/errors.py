@@ -1,6 +1,8 @@
 """Mistakes that a user can mend. Each message is one line with the cause and, where there is one, the mend."""
 
 from collections.abc import Collection, Iterable
+from math import inf
+from numbers import Integral
 
 
 class VGGError(ValueError):
@@ -14,6 +16,13 @@ class PictureError(VGGError):
 def check_options(given: Iterable[str], known: Collection[str]) -> None:
     if unknown := set(given).difference(known):
         raise VGGError(f"{min(unknown)} is not an option: choose from {', '.join(known)}")
+
+
+def check_whole(what: str, value: object, least: int, most: float = inf) -> None:
+    """NumPy's integers count too."""
+    if not (isinstance(value, Integral) and least <= int(value) <= most):
+        limits = f"of at least {least}" if most == inf else f"from {least} to {most}"
+        raise VGGError(f"{what} must be a whole number {limits}, not {value!r}")
 
 
 def chosen(option: str, choice: str, choices: Collection[str]) -> str:

@@ -79,7 +79,7 @@ class Protocol:
     @classmethod
     def named(cls, name: str, size: int) -> "Protocol":
         """The usual settings for a network trained at `size`."""
-        name = name.lower().replace("centre", "center")
+        name = str(name).lower().replace("centre", "center")
         return cls(name, (usual_scale(size),), mirror=name != "center")
 
     def frames(self, original: Size, side: int) -> list[list[Frame]]:

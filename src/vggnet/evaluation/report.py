@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from vggnet.boxes import ENOUGH_OVERLAP, Box
 from vggnet.classify import Prediction
-from vggnet.errors import VGGError
+from vggnet.errors import VGGError, check_whole
 from vggnet.files import replacing, save_figure
 from vggnet.protocols import Protocol
 
@@ -80,6 +80,8 @@ class Evaluation:
         return [outcome.placing for outcome in self.outcomes if outcome.placing]
 
     def misplaced(self, top: int | None) -> int:
+        if top is not None:
+            check_whole("top", top, 1, TOP)
         return sum(not placing.is_right(top) for placing in self.placings)
 
     def localisation_error(self, top: int | None = TOP) -> float:
@@ -96,6 +98,7 @@ class Evaluation:
         return fmean(confusion[truth, truth] / total for truth, total in totals.items())
 
     def mistakes(self, top: int) -> int:
+        check_whole("top", top, 1, TOP)
         return sum(not outcome.is_right(top) for outcome in self.outcomes)
 
     def interval(self, top: int) -> tuple[float, float]:

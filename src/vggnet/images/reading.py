@@ -1,5 +1,6 @@
 """From a path, a PIL image or an array to upright sRGB pixels."""
 
+import io
 import os
 import threading
 from collections.abc import Iterable
@@ -29,7 +30,9 @@ _IMAGE_LOCKS = [threading.Lock() for _ in range(127)]
 
 def is_single(pictures: object) -> bool:
     """Whether this is one picture and not a collection of them. An array of four dimensions is a collection."""
-    return isinstance(pictures, str) or not isinstance(pictures, Iterable) or getattr(pictures, "ndim", 4) in (2, 3)
+    if isinstance(pictures, str | bytes | io.IOBase) or not isinstance(pictures, Iterable):
+        return True
+    return getattr(pictures, "ndim", 4) in (0, 2, 3)
 
 
 def several(pictures: Any) -> Iterable[Picture]:

@@ -8,10 +8,10 @@ import numpy as np
 
 from vggnet import images
 from vggnet.boxes import Box, Coordinates, Size
-from vggnet.classify import Probabilities, all_or_error, most_probable, posterior, shared_labels
+from vggnet.classify import Probabilities, all_or_error, answered, most_probable, posterior, shared_labels
 from vggnet.datasets import match_labels
 from vggnet.ensemble import Ensemble, Member, Models, Seen, Viewing
-from vggnet.errors import PictureError, VGGError, chosen
+from vggnet.errors import PictureError, VGGError, check_whole, chosen
 from vggnet.images import Picture
 from vggnet.localisation import heat
 from vggnet.localisation.evidence import Evidence, feature_layer, stretched, strongest_region
@@ -72,20 +72,14 @@ class Locator:
         self, pictures: Iterable[Picture], top: int = 5, classes: Classes = ()
     ) -> Iterator[tuple[Picture, list[Located] | PictureError]]:
         """Each picture with its boxes, or with what is wrong with it. Memory does not grow with their number."""
+        check_whole("top", top, 1)
         wanted = self.indices(classes)
-        for picture, seen in self.sightings(pictures):
-            if isinstance(seen, PictureError):
-                yield picture, seen
-            else:
-                yield picture, seen.locate(wanted or most_probable(seen.probabilities, top))
+        return answered(
+            self.sightings(pictures), lambda seen: seen.locate(wanted or most_probable(seen.probabilities, top))
+        )
 
     def sightings(self, pictures: Iterable[Picture]) -> Iterator[tuple[Picture, Sighting | PictureError]]:
-        for picture, seen in self._ensemble.show(images.several(pictures), self._look):
-            if isinstance(seen, PictureError):
-                yield picture, seen
-            else:
-                probabilities = self._probabilities(seen)
-                yield picture, Sighting(seen.size, probabilities, partial(self._locate, seen, probabilities))
+        return answered(self._ensemble.show(images.several(pictures), self._look), self._sighting)
 
     def heat(self, picture: Picture, classes: Classes, method: str = "grad-cam", layer: str | None = None) -> Floats:
         """(classes, H, W) from 0 to 1, for the first model and over the whole picture at its first scale.
@@ -93,37 +87,35 @@ class Locator:
         `method` is `grad-cam`, `layer-cam` or `evidence`. `layer` is by default the trunk's last before it pools.
         """
         engine, method = self.members[0].engine, chosen("heat map", method, heat.METHODS)
-        layer, image = (
-            layer or feature_layer(engine.architecture),
-            images.read(picture, self.members[0].protocol.scales[0]),
-        )
+        layer = layer or feature_layer(engine.architecture)
         if not (wanted := self.indices(classes)):
             raise VGGError("name at least one class for a heat map")
+        image = images.read(picture, self.members[0].protocol.scales[0])
         (frame,) = whole(image.size)
         maps = heat.heat_maps(engine, np.asarray(image), wanted, layer, method, self._ensemble.threads)
         return stretched(paint(engine.architecture, layer, [(frame, maps)], image.size)).astype(np.float32)
 
     def indices(self, classes: Classes) -> list[int]:
-        given = [classes] if isinstance(classes, str | int | np.integer) else list(classes)
+        given = list(classes) if isinstance(classes, Iterable) and not isinstance(classes, str) else [classes]
         named = match_labels((one for one in given if isinstance(one, str)), self.labels) if given else {}
-        indices = [named[one] if isinstance(one, str) else int(one) for one in given]
-        if outside := [index for index in indices if not 0 <= index < len(self.labels)]:
-            raise VGGError(f"there is no class {outside[0]}: the model's are 0 to {len(self.labels) - 1}")
-        return indices
+        indices = [named[one] if isinstance(one, str) else one for one in given]
+        for index in indices:
+            check_whole("a class's index", index, 0, len(self.labels) - 1)
+        return list(map(int, indices))
 
     def _look(self, member: Member, views: Sequence[Pixels]) -> Iterator[Maps]:
         needed = self._evidence[member].layers if self._evidence else []
         maps = self._ensemble.maps(member, views, [*needed, member.layer])
         return ({name: maps[name][view] for name in maps} for view in range(len(views)))
 
-    def _probabilities(self, seen: Seen[Maps]) -> Probabilities:
+    def _sighting(self, seen: Seen[Maps]) -> Sighting:
         pairs = list(zip(self.members, seen.members, strict=True))
         posteriors = []
         for member, groups in [pair for pair in pairs if not pair[0].regresses] or pairs:
             outputs = [np.stack([maps[member.layer].mean(axis=(1, 2)) for _, maps in views]) for views in groups]
             posteriors.append(posterior(member, outputs))
-        fused: Probabilities = np.mean(posteriors, axis=0)
-        return fused
+        fused = np.mean(posteriors, axis=0)
+        return Sighting(seen.size, fused, partial(self._locate, seen, fused))
 
     def _locate(self, seen: Seen[Maps], probabilities: Probabilities, classes: Sequence[int]) -> list[Located]:
         views = {
