@@ -405,6 +405,12 @@ class TestFinding:
             save(b"", name)
         assert find([tmp_path]) == [tmp_path / name for name in kept]
 
+    @pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+    def test_a_pipe_in_a_folder_is_not_waited_for(self, tmp_path):
+        os.mkfifo(tmp_path / "pipe.jpg")
+        (tmp_path / "broken.jpg").symlink_to("nowhere")
+        assert find([tmp_path]) == [tmp_path / "broken.jpg"]
+
     def test_named_paths_are_kept(self, save):
         hidden = save(b"", ".hidden/a.jpg")
         assert find(["z.txt", hidden.parent, "missing.jpg"]) == [Path("z.txt"), hidden, Path("missing.jpg")]

@@ -46,13 +46,21 @@ def walk(folder: Path, suffixes: Collection[str], ancestors: frozenset[Path] = f
             continue
         if _is_folder(entry):
             yield from walk(folder / entry.name, suffixes, ancestors | {target})
-        elif Path(entry.name).suffix.lower() in suffixes:
+        elif Path(entry.name).suffix.lower() in suffixes and not _is_special(entry):
             yield folder / entry.name
 
 
 def _is_folder(path: Path | os.DirEntry[str]) -> bool:
     try:
         return path.is_dir()
+    except OSError:
+        return False
+
+
+def _is_special(entry: os.DirEntry[str]) -> bool:
+    """A pipe or a device, on which reading could wait for ever. A broken link is left for `read` to report."""
+    try:
+        return not entry.is_file() and Path(entry).exists()
     except OSError:
         return False
 
