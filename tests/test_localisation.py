@@ -4,17 +4,20 @@ import csv
 import json
 import random
 import runpy
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
 from PIL import ExifTags, Image
 from support import CAT, MEAN, ROOT, STD, in_float64, random_net, relative_error, rescaled, vgg, write_voc
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import vggnet
 from vggnet import datasets, images, plots
 from vggnet.boxes import iou
 from vggnet.engine import Engine
+from vggnet.images import reading
 from vggnet.localisation.evidence import Evidence
 from vggnet.localisation.heat import heat_maps
 
@@ -178,6 +181,24 @@ def test_the_command_prints_and_draws_and_overwrites_nothing(small_model, tmp_pa
     assert np.array_equal(images.read(tmp_path / "out" / drawn[0]), plots.boxes(CAT, [expected]))
     again = vgg(*command)
     assert again.returncode == 2 and "--overwrite" in again.stderr
+
+
+def test_drawing_decodes_a_photo_once_more(command, small_model, monkeypatch):
+    opening = Mock(wraps=reading.open_picture)
+    monkeypatch.setattr(reading, "open_picture", opening)
+    assert command("locate", CAT, "--model", small_model, "--top", 1, "--out", "out", "--heat", "evidence")[0] == 0
+    assert opening.call_count == 2
+
+
+def test_numpys_products_take_one_thread_and_leave_the_setting(small_model, monkeypatch):
+    def threads():
+        return {pool["num_threads"] for pool in threadpool_info() if "numpy" in pool["filepath"]}
+
+    seen = []
+    monkeypatch.setattr("vggnet.localisation.evidence.stretched", lambda maps: seen.append(threads()) or maps * 0)
+    with threadpool_limits(2, "blas"):
+        vggnet.Locator(small_model)(CAT)
+        assert (seen, threads()) == ([{1}], {2})
 
 
 def test_the_detectors_parts_are_the_networks(small_model):

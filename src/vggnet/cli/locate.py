@@ -54,15 +54,16 @@ def locate(
     locator = Locator(models or "vgg16", **options.viewing(protocol, scales, mirror, threads, device, convention))
 
     def draw(path: Path, found: "list[Located]") -> None:
-        from vggnet import plots
+        from vggnet import images, plots
 
+        picture = images.read(path)
         stems[path].parent.mkdir(parents=True, exist_ok=True)
         if method:
-            maps = locator.heat(path, [one.index for one in found], method, layer)
+            maps = locator.heat(picture, [one.index for one in found], method, layer)
             subtitle = f"{method.lower()} of {locator.members[0].engine.architecture.name} at {layer or 'its last map'}"
-            plots.save(plots.heat_maps(path, found, maps, path.name, subtitle), f"{stems[path]}{HEAT}")
+            plots.save(plots.heat_maps(picture, found, maps, path.name, subtitle), f"{stems[path]}{HEAT}")
         with replacing(Path(f"{stems[path]}{BOXES}")) as draft:
-            plots.boxes(path, found).save(draft, compress_level=1)
+            plots.boxes(picture, found).save(draft, compress_level=1)
 
     def results() -> Iterator[tuple[Path, "list[Located] | PictureError"]]:
         for path, (_, found) in zip(files, locator.each(files, top, classes or ()), strict=True):

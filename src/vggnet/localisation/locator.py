@@ -13,7 +13,7 @@ from vggnet.datasets import match_labels
 from vggnet.ensemble import Ensemble, Member, Models, Seen, Viewing
 from vggnet.errors import PictureError, VGGError, check_whole, chosen
 from vggnet.images import Picture
-from vggnet.localisation import heat
+from vggnet.localisation import blas, heat
 from vggnet.localisation.evidence import Evidence, feature_layer, stretched, strongest_region
 from vggnet.localisation.regression import regressed_box
 from vggnet.localisation.views import paint
@@ -92,8 +92,9 @@ class Locator:
             raise VGGError("name at least one class for a heat map")
         image = images.read(picture, self.members[0].protocol.scales[0])
         (frame,) = whole(image.size)
-        maps = heat.heat_maps(engine, np.asarray(image), wanted, layer, method, self._ensemble.threads)
-        return stretched(paint(engine.architecture, layer, [(frame, maps)], image.size)).astype(np.float32)
+        with blas.one_thread:
+            maps = heat.heat_maps(engine, np.asarray(image), wanted, layer, method, self._ensemble.threads)
+            return stretched(paint(engine.architecture, layer, [(frame, maps)], image.size)).astype(np.float32)
 
     def indices(self, classes: Classes) -> list[int]:
         given = list(classes) if isinstance(classes, Iterable) and not isinstance(classes, str) else [classes]
@@ -124,8 +125,9 @@ class Locator:
         boxes: list[Coordinates]
         if self._evidence:
             width, height = (min(LONGEST_GRID_SIDE, side * GRID_SIDE // min(seen.size)) for side in seen.size)
-            maps = np.mean([self._evidence[m].maps(own, classes, (width, height)) for m, own in views.items()], axis=0)
-            boxes = [strongest_region(evidence, seen.size) for evidence in maps]
+            with blas.one_thread:
+                maps = [self._evidence[member].maps(own, classes, (width, height)) for member, own in views.items()]
+            boxes = [strongest_region(evidence, seen.size) for evidence in np.mean(maps, axis=0)]
         else:
             networks = [(member.engine.architecture, own) for member, own in views.items() if member.regresses]
             boxes = [regressed_box(networks, index, seen.size) for index in classes]
