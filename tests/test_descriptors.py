@@ -1,4 +1,6 @@
 import json
+import signal
+import threading
 
 import numpy as np
 import pytest
@@ -107,3 +109,23 @@ def test_too_few_pictures_are_refused(base, tmp_path):
         vggnet.train_svm(tmp_path / "data", tmp_path / "model", base)
     write_classes(tmp_path / "data", ["green"], 2)
     assert vggnet.train_svm(tmp_path / "data", tmp_path / "model", base).images == 4
+
+
+@pytest.mark.skipif(not hasattr(signal, "pthread_sigmask"), reason="needs POSIX signals")
+def test_ctrl_c_does_not_wait_for_a_fit(base, tmp_path, monkeypatch):
+    interrupted, finished = threading.Event(), []
+
+    def deaf_fit(*_):
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        finished.append(interrupted.wait(5))
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGUSR1])
+
+    write_classes(tmp_path / "data", ["red", "green"], 2)
+    monkeypatch.setattr(LinearSVC, "fit", deaf_fit)
+    usual = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        vggnet.train_svm(tmp_path / "data", tmp_path / "model", base)
+    signal.signal(signal.SIGUSR1, usual)
+    assert not finished
+    interrupted.set()

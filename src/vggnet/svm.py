@@ -5,8 +5,11 @@ place of fc8, and the result is an ordinary model.
 """
 
 import os
+import threading
 import warnings
 from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, Unpack
@@ -99,12 +102,25 @@ def _hold_out(descriptors: Floats, classes: Classes, penalty: float) -> Trial:
 
 def _fit(descriptors: Floats, classes: Classes, penalty: float) -> Floats:
     """(classes, channels) weights, one class against the rest."""
+    svm = LinearSVC(C=penalty, fit_intercept=False, dual=True, random_state=0)
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # the held-out loss judges such a fit
-        svm = LinearSVC(C=penalty, fit_intercept=False, dual=True, random_state=0).fit(
-            unit_length(descriptors), classes
-        )
+        _interruptibly(lambda: svm.fit(unit_length(descriptors), classes))
     weights: Floats = np.vstack([-svm.coef_, svm.coef_]) if len(svm.classes_) == 2 else svm.coef_
     return weights
+
+
+def _interruptibly(work: Callable[[], object]) -> None:
+    """LIBLINEAR can ignore Ctrl-C for minutes. So this thread only waits, for one that does not hold up the exit."""
+    done: Future[object] = Future()
+
+    def run() -> None:
+        try:
+            done.set_result(work())
+        except Exception as error:
+            done.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    done.result()
 
 
 def _check_enough(labels: list[str], folder: Path) -> None:
