@@ -214,10 +214,11 @@ def test_the_effective_field_of_a_saved_model_skips_a_broken_photo(run):
     torch.manual_seed(0)
     vggnet.save(vggnet.create("vgg13", width=0.125, blocks=[2, 2, 2], size=48, hidden=8), "net.safetensors")
     Path("broken.jpg").write_bytes(b"not a picture")
-    photos = "--effective", CAT, "--effective", "broken.jpg"
+    Image.new("L", (99_999, 1)).save("thin.png")  # too large only once it is rescaled
+    photos = "--effective", CAT, "--effective", "broken.jpg", "--effective", "thin.png"
     status, out, error = run("net.safetensors", *photos, "--plot", "field.PNG", "--json")
     data = json.loads(out)
-    assert (status, data["photos"]) == (1, 1) and "broken.jpg" in error
+    assert (status, data["photos"]) == (1, 1) and "broken.jpg" in error and "thin.png" in error
     assert [layer["receptive_field"] for layer in data["layers"]] == [5, 14, 32]
     assert 4 < data["layers"][-1]["effective_field"] < 32
     with Image.open("field.PNG") as picture:

@@ -12,7 +12,7 @@ from vggnet import images
 from vggnet.analysis import Description, describe
 from vggnet.analysis.text import Report, notes, paragraphs, table
 from vggnet.architecture import Architecture, Conv, GlobalPool, Window
-from vggnet.errors import VGGError
+from vggnet.errors import PictureError, VGGError
 from vggnet.images import Picture
 from vggnet.network import Runner, load
 from vggnet.network.devices import find_device
@@ -50,6 +50,8 @@ class EffectiveFields(Report):
     photos: int
     example: NDArray[np.uint8]
     """The first photo's central square, at the scale of the fields."""
+    unreadable: list[tuple[Picture, str]]
+    """The photos that were skipped, each with the cause."""
     mass: ClassVar[float] = MASS
 
     def to_data(self) -> dict[str, Any]:
@@ -83,6 +85,7 @@ def effective_fields(
     *,
     convention: str | None = None,
     device: str = "cpu",
+    skip_unreadable: bool = False,
 ) -> EffectiveFields:
     """The gradient of the sum of a layer's channels at the photo's centre. Each photo counts equally.
 
@@ -100,22 +103,28 @@ def effective_fields(
     scale = max(usual_scale(net.architecture.size), *(side for side, _, _ in crops.values()))
 
     sums = {name: np.zeros((sheet[name].receptive_field,) * 2) for name in names}
-    count, example = 0, None
+    count, example, unreadable = 0, None, []
     for photo in images.several(photos):
-        pixels = images.centre_crop(np.asarray(images.read(photo, scale)), scale)
+        try:
+            pixels = images.centre_crop(np.asarray(images.read(photo, scale)), scale)
+        except PictureError as error:
+            if not skip_unreadable:
+                raise
+            unreadable.append((photo, str(error)))
+            continue
         count, example = count + 1, pixels if example is None else example
         for name, (side, margin, unit) in crops.items():
             magnitude = _gradient(net, images.centre_crop(pixels, side), name, unit)
             magnitude = magnitude[margin : side - margin, margin : side - margin]
             sums[name] += magnitude / (magnitude.sum() or 1)
     if example is None:
-        raise VGGError("there is no photo to take gradients on")
+        cause = "".join(f" ({photo}: {fault})" for photo, fault in unreadable[:1])
+        raise VGGError(f"there is no photo to take gradients on{cause}")
     for name, total in sums.items():
         if not total.sum() > 0:
             raise VGGError(f"{name} has no gradient on these photos: its units are dead, or the weights are damaged")
-    return EffectiveFields(
-        sheet.title, tuple(Field(name, total / total.sum()) for name, total in sums.items()), count, example
-    )
+    fields = tuple(Field(name, total / total.sum()) for name, total in sums.items())
+    return EffectiveFields(sheet.title, fields, count, example, unreadable)
 
 
 def _last_convs(architecture: Architecture) -> list[str]:

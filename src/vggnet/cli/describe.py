@@ -1,7 +1,6 @@
 """`vgg describe`."""
 
 import json
-from collections.abc import Iterator
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -10,13 +9,12 @@ import typer
 from typer import Option
 
 from vggnet.cli.options import Convention, Device, Json, Overwrite, find_pictures, whole_numbers
-from vggnet.cli.output import check_output, complain, progress, show
-from vggnet.errors import PictureError, VGGError
+from vggnet.cli.output import check_output, progress, report_unreadable, show
+from vggnet.errors import VGGError
 from vggnet.files import PLOT_FORMATS
 
 if TYPE_CHECKING:
     from vggnet.analysis.text import Report
-    from vggnet.images import Picture
 
 
 class View(StrEnum):
@@ -130,28 +128,23 @@ def _effective(
     plot: Path | None,
     as_json: bool,
 ) -> None:
-    from vggnet import images
-
     if Path(model).suffix.lower() == ".json":
         raise VGGError(f"--effective needs weights, and {model} has none: give a pretrained name or a saved model")
     files = find_pictures(paths)
 
     from vggnet.effective_field import effective_fields
 
-    def readable() -> "Iterator[Picture]":
-        for path in progress(files, total=len(files)):
-            try:
-                yield images.read(path)
-            except PictureError as error:
-                complain(f"{path}: {error}")
-
-    measured = effective_fields(model, readable(), layers, convention=convention, device=device or "cpu")
+    photos = progress(files, total=len(files))
+    measured = effective_fields(
+        model, photos, layers, convention=convention, device=device or "cpu", skip_unreadable=True
+    )
+    report_unreadable(measured.unreadable)
     if plot:
         from vggnet import plots
 
         plots.save(plots.effective_field(measured), plot)
     _show(measured, as_json)
-    if measured.photos < len(files):
+    if measured.unreadable:
         raise typer.Exit(1)
 
 
