@@ -62,15 +62,8 @@ class EffectiveFields(Report):
         return {"name": self.name, "photos": self.photos, "mass": MASS, "layers": layers}
 
     def __str__(self) -> str:
-        rows = (
-            (
-                field.layer,
-                str(field.theoretical),
-                str(field.effective),
-                f"{(field.effective / field.theoretical) ** 2:.0%}",
-            )
-            for field in self.fields
-        )
+        sides = ((field.layer, field.theoretical, field.effective) for field in self.fields)
+        rows = ((layer, str(whole), str(part), f"{(part / whole) ** 2:.0%}") for layer, whole, part in sides)
         return paragraphs(
             notes(f"Receptive fields of {self.name}, from gradients on {self.photos} photo{'s' * (self.photos > 1)}"),
             table(("layer", "theoretical", "effective", "of the area"), *rows),

@@ -27,6 +27,13 @@ class Change(NamedTuple):
         return self._asdict() | {"difference": self.difference, "fraction": self.fraction}
 
 
+class Gain(NamedTuple):
+    """Of one layer."""
+
+    parameters: int
+    macs: int
+
+
 class Figure(NamedTuple):
     label: str
     of: Callable[[Sheet], int]
@@ -71,7 +78,7 @@ class Comparison(Report):
             name
             for name in self.after.architecture.names
             if name in self.before.architecture.names
-            and (self.after.layer(name) != self.before.layer(name) or any(self._layer_change(name)))
+            and (self.after.layer(name) != self.before.layer(name) or any(self._gain(name)))
         ]
 
     @property
@@ -80,10 +87,7 @@ class Comparison(Report):
 
     def to_data(self) -> dict[str, Any]:
         layers = {
-            verb: [
-                dict(zip(("name", "parameters", "macs"), (name, *self._layer_change(name)), strict=True))
-                for name in names
-            ]
+            verb: [{"name": name, **self._gain(name)._asdict()} for name in names]
             for verb, names in self._layers.items()
         }
         changes = {key: change.to_data() for key, change in self.changes.items()}
@@ -111,20 +115,15 @@ class Comparison(Report):
     def _layers(self) -> dict[str, list[str]]:
         return {"added": self.added, "removed": self.removed, "changed": self.changed}
 
-    def _layer_change(self, name: str) -> tuple[int, int]:
-        """The parameters and MACs that this layer gains."""
+    def _gain(self, name: str) -> Gain:
         before, after = (
             (sheet[name].parameters, sheet[name].macs) if name in sheet.architecture.names else (0, 0)
             for sheet in (self.before, self.after)
         )
-        return after[0] - before[0], after[1] - before[1]
+        return Gain(after[0] - before[0], after[1] - before[1])
 
     def _layer_table(self) -> str:
-        rows = [
-            (verb, name, *(_signed(count) for count in self._layer_change(name)))
-            for verb, names in self._layers.items()
-            for name in names
-        ]
+        rows = [(verb, name, *map(_signed, self._gain(name))) for verb, names in self._layers.items() for name in names]
         if not rows:
             return "The layers are the same."
         layers = {layer.name: layer for sheet in (self.before, self.after) for layer in sheet.architecture.layers}

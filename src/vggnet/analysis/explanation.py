@@ -117,7 +117,6 @@ def _in_words(layer: Layer) -> str:
     window = f"{layer.kernel}x{layer.kernel}, stride {layer.stride}, padding {layer.padding}"
     if isinstance(layer, Conv):
         groups = f", in {layer.groups} groups" * (layer.groups > 1)
-        return f"{kind}, with {layer.channels} filters of {window}{groups}." + BRANCHES * isinstance(
-            layer, BranchedConv
-        )
+        branches = BRANCHES * isinstance(layer, BranchedConv)
+        return f"{kind}, with {layer.channels} filters of {window}{groups}.{branches}"
     return f"{kind}, with a window of {window}."

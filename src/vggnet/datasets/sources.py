@@ -91,7 +91,6 @@ def _read(files: list[Path], home: Path, pictures: PictureNames) -> Dataset:
             return ()
 
     splits = {file: _split(file, home) for file in files}
-    dataset = gather(
-        (one._replace(split=one.split or splits[file]) for file in files for one in entries(file)), pictures
-    )
+    found = (entry._replace(split=entry.split or splits[file]) for file in files for entry in entries(file))
+    dataset = gather(found, pictures)
     return dataset._replace(faulty=[*faulty, *dataset.faulty])

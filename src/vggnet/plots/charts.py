@@ -54,15 +54,8 @@ def receptive_field(report: Sheet | Comparison) -> Figure:
     with slide(f"{heading(report)}: receptive field by depth", subtitle, _width(len(depths))) as figure:
         axes = figure.subplots()
         for one, fields, colour, marker in zip(sheets, curves, (BLUE, ORANGE), ("o-", "s--"), strict=False):
-            axes.plot(
-                depths[: len(fields)],
-                fields,
-                marker,
-                color=colour,
-                lw=2.5,
-                ms=9 - 3 * (one is not sheet),
-                label=one.title,
-            )
+            size = 9 if one is sheet else 6
+            axes.plot(depths[: len(fields)], fields, marker, color=colour, lw=2.5, ms=size, label=one.title)
         for depth, fields_here in zip(depths, zip_longest(*curves), strict=True):
             _label_points(axes, depth, fields_here)
         side = max(sheet.input[1:])
