@@ -98,6 +98,12 @@ def test_faulty_xml_is_named_and_costs_only_its_picture(folder, before, label, e
     assert list(objects_in(folder)) == ["b.PNG"]
 
 
+def test_a_lost_column_of_edges_is_named(folder):
+    (folder / "x.csv").write_text("file,label,xmin,ymin,xmax\na.jpg,cat,1,2,30")
+    ((_, fault),) = datasets.from_labels(folder, folder / "x.csv").faulty
+    assert "line 2, ymax is missing" in fault
+
+
 def test_xml_that_cannot_be_opened_is_not_called_malformed(folder, monkeypatch):
     write_voc(folder / "a.xml", OBJECTS["a.jpg"])
     write_voc(folder / "b.xml", OBJECTS["b.PNG"])

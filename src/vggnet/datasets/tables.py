@@ -135,9 +135,11 @@ def _body_and_columns(
 def _box_and_size(cells: Mapping[str, str | None]) -> tuple[Box | None, Size | None]:
     """From a row's cells by their headings."""
     columns = next((columns for columns in EDGE_HEADINGS + SIDE_HEADINGS if cells.keys() >= set(columns)), ())
+    # Three edges are a box with a column lost, which must not pass for no box.
+    columns = columns or next((edges for edges in EDGE_HEADINGS if len(cells.keys() & edges) == 3), ())
     if not any(map(cells.get, columns)):
         return None, None
-    left, top, third, fourth = (number(cells[heading], heading) for heading in columns)
+    left, top, third, fourth = (number(cells.get(heading), heading) for heading in columns)
     box = Box(left, top, third, fourth) if columns in EDGE_HEADINGS else Box(left, top, left + third, top + fourth)
     size = next((pair for pair in SIZE_HEADINGS if cells.keys() - set(columns) >= set(pair)), None)
     return box, size and stated_size(*map(cells.get, size))
