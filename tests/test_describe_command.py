@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -13,7 +14,7 @@ import torch
 from PIL import Image
 
 import vggnet
-from vggnet import cli, plots
+from vggnet import plots
 
 CAT = Path(__file__).parents[1] / "examples" / "cat.jpg"
 TINY = """{"size": 32, "layers": [
@@ -24,19 +25,8 @@ TINY = """{"size": 32, "layers": [
 
 
 @pytest.fixture
-def run(monkeypatch, capsys, tmp_path):
-    """The command in this process, in an empty folder: its exit status, stdout and stderr."""
-    monkeypatch.chdir(tmp_path)
-    for setting in ("gc.freeze", "gc.set_threshold", "vggnet.images.configure_pillow"):  # they would outlast the test
-        monkeypatch.setattr(setting, lambda *_: None)
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["vgg", "describe", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop:
-            cli.main()
-        return stop.value.code or 0, *capsys.readouterr()
-
-    return run
+def run(command):
+    return partial(command, "describe")
 
 
 def refusal(result):
@@ -224,10 +214,11 @@ def test_the_effective_field_of_a_saved_model_skips_a_broken_photo(run):
     torch.manual_seed(0)
     vggnet.save(vggnet.create("vgg13", width=0.125, blocks=[2, 2, 2], size=48, hidden=8), "net.safetensors")
     Path("broken.jpg").write_bytes(b"not a picture")
-    photos = "--effective", CAT, "--effective", "broken.jpg"
+    Image.new("L", (99_999, 1)).save("thin.png")  # too large only once it is rescaled
+    photos = "--effective", CAT, "--effective", "broken.jpg", "--effective", "thin.png"
     status, out, error = run("net.safetensors", *photos, "--plot", "field.PNG", "--json")
     data = json.loads(out)
-    assert (status, data["photos"]) == (1, 1) and "broken.jpg" in error
+    assert (status, data["photos"]) == (1, 1) and "broken.jpg" in error and "thin.png" in error
     assert [layer["receptive_field"] for layer in data["layers"]] == [5, 14, 32]
     assert 4 < data["layers"][-1]["effective_field"] < 32
     with Image.open("field.PNG") as picture:

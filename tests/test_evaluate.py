@@ -11,6 +11,7 @@ from support import random_net, rescaled, vgg, write_noise
 from torchvision.transforms.functional import center_crop
 
 import vggnet
+from vggnet.evaluation import confusion
 
 NAMES = ["zebra", "=1+1", r"$\oops$", "ant", "bee", "cat", "dog", "eel"]
 USED = NAMES[:4]
@@ -40,6 +41,8 @@ def test_figures_against_scikit_learn_and_scipy(data):
     assert result.mean_class_recall == pytest.approx(
         recall_score(truth, scores.argmax(1), labels=range(4), average="macro")
     )
+    with pytest.raises(vggnet.VGGError, match="from 1 to 5"):  # no more classes are kept
+        result.interval(6)
 
 
 def test_a_table_gives_what_the_folders_give(data, tmp_path):
@@ -58,6 +61,11 @@ def test_val_is_scored_and_never_train(data, tmp_path):
     rows = (f"{path.relative_to(tmp_path)},{path.parent.name}\n" for path in tmp_path.glob("*/*/*.png"))
     (tmp_path / "labels.csv").write_text("".join(rows))
     assert vggnet.evaluate(tmp_path, model, labels=tmp_path / "labels.csv").images == 40
+
+
+def test_labels_are_read_before_the_model_is_loaded(data):
+    with pytest.raises(vggnet.VGGError, match=r"cannot read missing\.csv"):
+        vggnet.evaluate(data[0], "no such model", labels="missing.csv")
 
 
 def interrupt(folder, model, after=15):
@@ -83,6 +91,15 @@ def test_a_resumed_run_equals_a_whole_one(data, journals):
     assert not list(journals.iterdir())
 
 
+def test_a_damaged_line_is_not_believed(data, journals):
+    folder, model, *_ = data
+    interrupt(folder, model)
+    (journal,) = journals.iterdir()
+    journal.write_bytes(journal.read_bytes().replace(b"[[[", b"[[[1", 2) + b"\n" + b"[" * 100_000)
+    resumed = vggnet.evaluate(folder, model)
+    assert (resumed, resumed.resumed) == (vggnet.evaluate(folder, model), 13)
+
+
 def test_nothing_stale_is_resumed(data):
     folder, model, *_ = data
     interrupt(folder, model)
@@ -106,6 +123,11 @@ def test_it_finishes_where_progress_cannot_be_saved(data, journals):
     journals.touch()
     with pytest.warns(UserWarning, match="progress cannot be saved"):
         assert vggnet.evaluate(*data[:2]).images == 40
+
+
+def test_a_plot_spells_out_what_its_font_lacks():
+    (axes,) = confusion.plot({(0, 0): 1, (1, 1): 1}, ["é猫", "$犬\udcff$"], "title").axes
+    assert [label.get_text() for label in axes.get_yticklabels()] == [r"é\u732b", r"$\u72ac\udcff$"]
 
 
 def test_the_command(data, tmp_path):

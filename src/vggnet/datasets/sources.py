@@ -54,8 +54,12 @@ def _box_files(folder: Path, pictures: PictureNames) -> list[Path]:
 
 
 def _candidates(folder: Path, suffix: str) -> Iterator[Path]:
-    files = (file for file in images.walk(folder, {suffix}) if file.is_file())
-    return (file for file in files if SIGNS_OF_BOXES[suffix].search(_ends(file)))
+    for file in filter(Path.is_file, images.walk(folder, {suffix})):
+        try:
+            if SIGNS_OF_BOXES[suffix].search(_ends(file)):
+                yield file
+        except OSError:  # its reader will say why
+            yield file
 
 
 def _ends(file: Path) -> bytes:
@@ -87,7 +91,6 @@ def _read(files: list[Path], home: Path, pictures: PictureNames) -> Dataset:
             return ()
 
     splits = {file: _split(file, home) for file in files}
-    dataset = gather(
-        (one._replace(split=one.split or splits[file]) for file in files for one in entries(file)), pictures
-    )
+    found = (entry._replace(split=entry.split or splits[file]) for file in files for entry in entries(file))
+    dataset = gather(found, pictures)
     return dataset._replace(faulty=[*faulty, *dataset.faulty])
