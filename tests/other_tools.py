@@ -6,15 +6,23 @@ import tempfile
 import cv2
 import h5py
 import numpy as np
+import pytest
 import torch
 import torchvision
+from safetensors.torch import save_file
+from support import relative_error
 from torch import nn
+
+import vggnet
+from vggnet import VGGError
 
 with tempfile.TemporaryDirectory() as home:
     os.environ |= {"KERAS_BACKEND": "torch", "KERAS_HOME": home}  # it writes its settings when it is imported
     import keras
     from keras.src.legacy.saving import legacy_h5_format
 
+KERAS_FILES = ["alone.h5", "whole.h5", "new.weights.h5", "new.keras"]
+X = torch.rand(2, 3, 224, 224, generator=torch.Generator().manual_seed(0))
 NARROW = [4, 4, "M", 8, 8, "M", 12, 12, 12, "M", 16, 16, 16, "M", 16, 16, 16, "M"]
 OLD_TYPES = {"Convolution": 4, "Dropout": 6, "InnerProduct": 14, "LRN": 15, "Pooling": 17, "ReLU": 18, "Softmax": 20}
 
@@ -148,3 +156,29 @@ def opencv_scores(path, x):
     net.enableWinograd(False)
     net.setInput(caffe_pixels(x).numpy())
     return net.forward()
+
+
+def save_as(net, folder, *names):
+    """Each file in the format that its name stands for."""
+    for path in (folder / name for name in names):
+        if path.name in KERAS_FILES:
+            save_keras(in_keras(net), path)
+        elif path.suffix == ".caffemodel":
+            save_caffe(named_layers(net), path, old=True)
+        elif path.suffix == ".pth":
+            torch.save(net.state_dict(), path, _use_new_zipfile_serialization=path.stem == "zipped")
+        else:
+            save_file(net.state_dict(), path)
+
+
+def check(path, expected, x=X, **options):
+    net = vggnet.load(path, **options)
+    assert relative_error(net(x), expected) < 1e-4
+    assert relative_error(vggnet.freeze(net)(x), expected) < 1e-4
+    return net
+
+
+def refused(path, cause, **options):
+    with pytest.raises(VGGError, match=cause) as error:
+        vggnet.load(path, **options)
+    assert str(path) in str(error.value) and "\n" not in str(error.value)
