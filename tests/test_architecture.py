@@ -23,7 +23,7 @@ from vggnet.architecture import Architecture, Conv, ReLU, build
 def test_the_papers_networks(letter, name, parameters, weight_layers):
     architecture = build(name)
     assert build(letter) == architecture
-    assert architecture.parameter_count == parameters
+    assert vggnet.describe(name).parameters == parameters
     assert sum(isinstance(layer, Conv) for layer in architecture.layers) == weight_layers
     with torch.device("meta"):
         assert sum(parameter.numel() for parameter in vggnet.create(name).parameters()) == parameters

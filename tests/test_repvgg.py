@@ -64,7 +64,7 @@ def test_the_training_form_has_timms_tensors(name):
     shapes = {TIMM.key(key): shape for key, shape in ours.tensor_shapes.items()}
     shapes["head.fc.weight"] = shapes["head.fc.weight"][:2]
     assert shapes == {key: tensor.shape for key, tensor in theirs.state_dict().items()}
-    assert ours.parameter_count == sum(tensor.numel() for tensor in theirs.parameters())
+    assert describe(name).parameters == sum(tensor.numel() for tensor in theirs.parameters())
 
 
 @pytest.fixture

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from math import prod
 from typing import Any, Self
 from unicodedata import category
 
@@ -153,11 +152,6 @@ class Architecture:
         """For each class, the last layer's outputs that give its box."""
         count, (_, step) = self.class_count, REGRESSIONS[self.regression]
         return [range(count + step * index, count + step * index + 4) for index in range(count)]
-
-    @property
-    def parameter_count(self) -> int:
-        shapes = (layer.parameters(self.input_channels[layer.name]) for layer in self.layers)
-        return sum(prod(shape) for tensors in shapes for shape in tensors.values())
 
     @property
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
