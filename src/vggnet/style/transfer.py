@@ -15,7 +15,7 @@ from vggnet.images import Picture
 from vggnet.network import Runner
 from vggnet.network.devices import find_device, within_memory
 from vggnet.style.canvas import Canvas
-from vggnet.style.objective import balanced_loss
+from vggnet.style.objective import StyleLoss
 from vggnet.style.pixels import grey_like, to_picture, to_tensor
 from vggnet.style.sizes import USUAL_SIDE, Size, painting_size, schedule
 from vggnet.weights import Source
@@ -88,7 +88,8 @@ def stylize(
 
     pixels = to_tensor(subject, first, place)
     memory = PRINT_MEMORY if memory is None and prod(final) > LARGEST_UNTILED_PIXELS else memory
-    loss = balanced_loss(pixels, styles(first), blend, strength, model, convention, memory)
+    loss = StyleLoss(strength, model, convention, memory)
+    loss.balance(pixels, styles(first), blend)
     work, done = sum(prod(level) * count for level, count in levels), 0
     try:
         for level, count in levels:
