@@ -126,6 +126,20 @@ def test_the_command(small_model, tmp_path):
         vggnet.export(small_model, tmp_path / "a.onnx")
 
 
+@pytest.mark.parametrize("name", ["a.onnx", "a.pth", "a.safetensors"])
+def test_a_full_disk_keeps_the_old_file(small_model, tmp_path, name):
+    resource = pytest.importorskip("resource")
+    (tmp_path / name).write_bytes(b"old")
+    usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, usual[1]))
+    try:
+        with pytest.raises(VGGError, match=f"cannot write .*{name}: File too large"):
+            vggnet.export(small_model, tmp_path / name, overwrite=True)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"old"]
+
+
 def test_there_and_back(small_model, tmp_path):
     vggnet.export(small_model, tmp_path / "theirs.pth")
     run = vgg("export", tmp_path / "theirs.pth", "--convention", "torchvision", "--out", tmp_path / "ours.safetensors")

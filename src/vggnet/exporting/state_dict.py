@@ -39,7 +39,10 @@ def write(model: Model, path: Path, keep_normalisation: bool) -> None:
         for index, (weight, bias) in enumerate(_classifier(architecture, tensors)):
             state |= {f"classifier.{3 * index}.weight": weight, f"classifier.{3 * index}.bias": bias}
     with replacing(path) as draft, draft.open("wb") as file:
-        torch.save({key: tensor.contiguous() for key, tensor in state.items()}, file)
+        try:
+            torch.save({key: tensor.contiguous() for key, tensor in state.items()}, file)
+        except RuntimeError as error:  # from closing the archive after a failed write, whose error says more
+            raise error.__context__ or error from None
 
 
 def _check_trunk(architecture: Architecture, trunk: list[Layer]) -> None:
