@@ -72,6 +72,19 @@ def test_a_created_network_learns():
     assert torch.equal(net(x).argmax(1), y)
 
 
+@pytest.mark.parametrize("labels", [[3, 7], np.array([3, 7]), np.array(["3", "7"]), {"3": 0, "7": 1}.keys()])
+def test_any_labels_become_names(labels):
+    assert [label.name for label in vggnet.create("vgg11", width=1 / 16, labels=labels).labels] == ["3", "7"]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"), [({"labels": "cat"}, "names of the classes"), ({"batch_norm": "no"}, "True or False")]
+)
+def test_a_wrong_keyword_is_named(options, cause):
+    with pytest.raises(vggnet.VGGError, match=cause):
+        vggnet.create("vgg11", **options)
+
+
 @pytest.mark.parametrize("prepare", [lambda net: net, vggnet.freeze])
 class TestWrongInput:
     @pytest.mark.parametrize(

@@ -70,6 +70,9 @@ def vary(architecture: Architecture, **variation: Unpack[Variation]) -> Architec
 
 def _check(architecture: Architecture, variation: Variation) -> None:
     check_options(variation, Variation.__annotations__)
+    for switch in ("batch_norm", "fused", "head"):
+        if variation.get(switch, True) not in (True, False):
+            raise VGGError(f"{switch} must be True or False, not {variation.get(switch)!r}")
     if "blocks" in variation:
         raise VGGError(f"blocks changes a VGG given by name: add layers to {architecture.name} in an architecture file")
     if variation.get("fused") and not architecture.has_branches:

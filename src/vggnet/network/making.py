@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Unpack
 
@@ -18,7 +18,7 @@ from vggnet.weights.fusion import fused
 
 
 def create(
-    architecture: Source | Architecture, *, labels: Sequence[str] = (), init: str = "he", **variation: Unpack[Variation]
+    architecture: Source | Architecture, *, labels: Iterable[str] = (), init: str = "he", **variation: Unpack[Variation]
 ) -> Network:
     """An untrained network in train mode, from a name, an architecture file or an `Architecture`.
 
@@ -26,14 +26,17 @@ def create(
 
     >>> net = create("vgg19", classes=10, width=0.25, batch_norm=True)
     """
-    if labels:
-        variation.setdefault("classes", len(labels))
+    if isinstance(labels, str) or not isinstance(labels, Iterable):
+        raise VGGError(f'labels are the names of the classes, as in ["cat", "dog"], not {labels!r}')
+    named = tuple(Label(str(label)) for label in labels)
+    if named:
+        variation.setdefault("classes", len(named))
     architecture = resolve(architecture, **variation)
-    if labels and len(labels) != architecture.class_count:
-        raise VGGError(f"there are {len(labels)} labels for {architecture.class_count} classes")
+    if named and len(named) != architecture.class_count:
+        raise VGGError(f"there are {len(named)} labels for {architecture.class_count} classes")
     with torch.device("meta"):
         try:
-            net = Network(architecture, convention_for(init, Convention()), tuple(map(Label, labels)))
+            net = Network(architecture, convention_for(init, Convention()), named)
         except KeyError as error:  # a layer named like a module's attribute, such as `train`
             raise VGGError(f"a layer needs another name, since in the module the {error.args[0]}") from error
     initialise(net.to_empty(device=torch.get_default_device()), init)
