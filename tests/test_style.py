@@ -11,6 +11,8 @@ from support import CAT, relative_error, vgg
 from torchvision.transforms.functional import to_tensor
 
 import vggnet
+from vggnet import images
+from vggnet.cli import stylize
 from vggnet.style import Interrupted, canvas, sizes
 
 QUICK = {"size": 64, "steps": 12}
@@ -98,6 +100,8 @@ def test_sizes():
     ("options", "message"),
     [
         ({"size": 40}, "each side needs 32"),
+        ({"size": "64"}, "size must be from 1 "),
+        ({"steps": 0}, "steps must be from 1 "),
         ({"size": 90_000}, "once stylised"),
         ({"style_scale": 9000}, "style scale"),
         ({"strength": float("nan")}, "strength"),
@@ -107,6 +111,22 @@ def test_sizes():
 def test_wrong_options(options, message):
     with pytest.raises(vggnet.VGGError, match=message):
         vggnet.stylize(CAT, RED, **options)
+
+
+def test_a_thin_photo_and_too_little_memory_are_explained(small_model):
+    with pytest.raises(vggnet.VGGError, match="each side needs 32"):
+        vggnet.stylize(stripes((9, 9, 9), (2, 5000)), RED)
+    with pytest.raises(vggnet.VGGError, match="too little memory: use a smaller size"):
+        vggnet.stylize(CAT, RED, size=64, model=small_model, on_step=lambda step: np.empty(2**60, np.uint8))
+
+
+def test_a_failed_preview_does_not_lose_the_picture(small_model, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(stylize, "check_output", lambda *_: None)  # as if the folder went after the check
+    options = {"size": 64, "steps": 1, "model": small_model, "threads": torch.get_num_threads()}
+    monkeypatch.setattr(images, "configure_pillow", lambda: None)
+    stylize.stylize(CAT, [CAT], tmp_path / "out.png", preview=tmp_path / "gone/preview.png", **options)
+    assert "cannot write" in capsys.readouterr().err
+    assert Image.open(tmp_path / "out.png").size == (64, 43)
 
 
 def test_ctrl_c_in_python_carries_the_picture():

@@ -70,7 +70,10 @@ def stylize(
         while shown < int(100 * step.done):
             shown = next(percents, 100)
         if preview and (time.monotonic() - previewed >= PREVIEW_SECONDS or step.done == 1):
-            _save(step.picture(), preview)
+            try:
+                _save(step.picture(), preview)
+            except VGGError as error:  # no reason to lose the work
+                complain(str(error))
             previewed = time.monotonic()
 
     try:

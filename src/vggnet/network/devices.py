@@ -21,10 +21,10 @@ def find_device(name: str | torch.device) -> torch.device:
 
 @contextmanager
 def within_memory(mend: str) -> Iterator[None]:
-    """Turn PyTorch's running out of memory, on any device, into a refusal."""
+    """Turn running out of memory, on any device, into a refusal."""
     try:
         yield
-    except RuntimeError as error:
-        if not (isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)):
+    except (RuntimeError, MemoryError) as error:
+        if not (isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)):
             raise
         raise VGGError(f"there is too little memory: {mend}") from error

@@ -15,11 +15,11 @@ FEWEST_STEPS = 12
 def schedule(photo: Size, side: int, steps: int | None) -> list[tuple[Size, int]]:
     """Sizes grow by the root of two up to a longer `side`. Steps shrink by the same factor, down to `steps`."""
     final = _scaled(photo, side / max(photo))
-    check_size(final, " once stylised")
     if min(final) < SHORTEST_SIDE:
         raise VGGError(
             f"the picture would be {final[0]}x{final[1]}, but each side needs {SHORTEST_SIDE}: raise the size"
         )
+    check_size(final, " once stylised")
     doublings = max(0, log2(min(side / FIRST_SIDE, min(final) / SHORTEST_SIDE)))
     factors = [2 ** (-level / 2) for level in range(int(2 * doublings), -1, -1)]
     last, fewest = (steps, 1) if steps else (USUAL_STEPS * USUAL_SIDE / max(side, FIRST_SIDE), FEWEST_STEPS)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from math import prod
+from numbers import Real
 
 import torch
 from PIL import Image
@@ -20,7 +21,7 @@ from vggnet.style.pixels import grey_like, to_picture, to_tensor
 from vggnet.style.sizes import USUAL_SIDE, Size, painting_size, schedule
 from vggnet.weights import Source
 
-SMALLEST_OPTION, LARGEST_OPTION = 0.0001, 100_000
+SMALLEST_FACTOR, LARGEST_OPTION = 0.0001, 100_000
 LARGEST_UNTILED_PIXELS, PRINT_MEMORY = 2048 * 2048, 1.2e9
 """Above this size the optimiser's own state is large, and larger tiles would save little time."""
 
@@ -68,9 +69,8 @@ def stylize(
     `strength` weighs the style against the content, and `style_scale` sizes its strokes. Several styles are mixed in
     the proportions of `blend`. `steps` are those at the last size; smaller sizes take more.
     """
-    for name, number in {"size": size, "strength": strength, "style scale": style_scale, "steps": steps}.items():
-        if number is not None and not SMALLEST_OPTION <= number <= LARGEST_OPTION:
-            raise VGGError(f"the {name} must be from {SMALLEST_OPTION} to {LARGEST_OPTION:,}, not {number}")
+    _check_within(1, size=size, steps=1 if steps is None else steps)
+    _check_within(SMALLEST_FACTOR, strength=strength, style_scale=style_scale)
     place = find_device(device)
     photo, paintings = images.read_named(content), list(map(images.read_named, images.several(style)))
     subject = photo.convert("L") if keep_colours else photo
@@ -106,3 +106,9 @@ def stylize(
             raise
         raise Interrupted(picture().resize(final, Image.Resampling.BICUBIC)) from None
     return picture()
+
+
+def _check_within(least: float, **options: object) -> None:
+    for name, number in options.items():
+        if not (isinstance(number, Real) and least <= float(number) <= LARGEST_OPTION):
+            raise VGGError(f"the {name.replace('_', ' ')} must be from {least} to {LARGEST_OPTION:,}, not {number!r}")
