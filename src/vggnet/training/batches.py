@@ -53,8 +53,8 @@ class Batches:
         self._centres = boxes.centres(architecture.layers, last.height, last.width).reshape(-1, 2)
 
     def training(self, step: int) -> list[Batch]:
-        """The step's batch in parts that fit in memory. Every process gets as many."""
-        examples, batch, team = self._job.data.train, self._job.recipe.batch, self._job.team
+        """This process's parts of the step's batch."""
+        examples, batch = self._job.data.train, self._job.recipe.batch
         epoch, place = divmod(step, len(examples) // batch)
         order, mirrored = _shuffle(self.seed, len(examples), epoch)
         chosen = order[place * batch : (place + 1) * batch]
@@ -63,15 +63,11 @@ class Batches:
         shifts = self._augmentation.shifts(generator, batch)
         strips = generator.integers(self._augmentation.size // 2, size=batch, endpoint=True)
 
-        group = 2 if self._job.recipe.cutmix else 1  # a pair stays in one part, so the split changes nothing
-        groups = ceil(batch / group)
-        count = min(ceil(groups / team.size / max(1, self._micro_batch // group)), groups // team.size)
         batches = []
-        for part in np.array_split(np.arange(groups) * group, count * team.size)[team.rank :: team.size]:
-            places = range(part[0], min(batch, part[-1] + group))
+        for places in self._parts():
             batches.append(self._batch([(examples[chosen[i]], crops[i]) for i in places], shifts[places]))
             if self._job.recipe.cutmix:
-                trade_strips(batches[-1].pixels.numpy(), batches[-1].targets.numpy(), strips[part].tolist())
+                trade_strips(batches[-1].pixels.numpy(), batches[-1].targets.numpy(), strips[places[::2]].tolist())
         return batches
 
     def centred(self, examples: Sequence[Example]) -> list[Callable[[], Batch]]:
@@ -80,6 +76,15 @@ class Batches:
         views = [(example, self._stage.test_scale) for example in examples[team.rank :: team.size]]
         parts = (views[start : start + self._micro_batch] for start in range(0, len(views), self._micro_batch))
         return [partial(self._batch, part, np.zeros((len(part), 3), np.float32)) for part in parts]
+
+    def _parts(self) -> list[range]:
+        """This process's places in a batch, in parts that fit in memory. Every process gets as many parts."""
+        batch, team = self._job.recipe.batch, self._job.team
+        group = 2 if self._job.recipe.cutmix else 1  # a pair stays in one part, so the split changes nothing
+        groups = ceil(batch / group)
+        count = min(ceil(groups / team.size / max(1, self._micro_batch // group)), groups // team.size)
+        parts = np.array_split(np.arange(groups) * group, count * team.size)[team.rank :: team.size]
+        return [range(starts[0], min(batch, starts[-1] + group)) for starts in parts]
 
     def _batch(self, views: Sequence[tuple[Example, Crop | int]], shifts: Floats) -> Batch:
         pixels, targets = map(np.stack, zip(*self._job.reader.map(self._view, views), strict=True))

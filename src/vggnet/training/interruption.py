@@ -15,10 +15,6 @@ def deferred() -> Iterator[threading.Event]:
     on_main = threading.current_thread() is threading.main_thread()
     usual = {number: signal.getsignal(number) for number in SIGNALS if on_main}
 
-    def restore() -> None:
-        for number, handler in usual.items():
-            signal.signal(number, handler)
-
     def note(number: int, frame: object) -> None:
         asked.set()
         signal.signal(number, usual[signal.Signals(number)])
@@ -29,4 +25,5 @@ def deferred() -> Iterator[threading.Event]:
     try:
         yield asked
     finally:
-        restore()
+        for number, handler in usual.items():
+            signal.signal(number, handler)

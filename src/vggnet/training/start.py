@@ -1,6 +1,6 @@
 """The network that a recipe starts from."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,20 +30,10 @@ class Start:
     """Made before the pictures are read, so that a wrong model is refused at once."""
 
     def __init__(self, recipe: Recipe) -> None:
-        name = canonical_name(recipe.model)
-        has_weights = recipe.pretrained if name else Path(recipe.model).suffix.lower() != ".json"
+        is_name = canonical_name(recipe.model) is not None
+        has_weights = recipe.pretrained if is_name else Path(recipe.model).suffix.lower() != ".json"
         shape: dict[str, Any] = {key: value for key in SHAPE if (value := getattr(recipe, key)) is not None}
-        from_scratch = "to train from scratch, choose the recipe modern or paper"
-        if recipe.pretrained and (not has_weights or (name and not pretrained.is_published(name))):
-            raise VGGError(f"there are no weights for {recipe.model}: {from_scratch}")
-        if has_weights and (given := [*shape, *["init_from"] * bool(recipe.init_from)]):
-            raise VGGError(f"{given[0]} does not go with the trained weights of {recipe.model}: {from_scratch}")
-        if not has_weights and (recipe.grow or recipe.tune != "all"):
-            raise VGGError(f"{'grow' if recipe.grow else 'tune'} needs trained weights: give a model file")
-        if recipe.convention and not (has_weights or recipe.init_from):
-            raise VGGError("convention describes trained weights: give a model file, or leave it out")
-        if recipe.hidden and recipe.head != "own":
-            raise VGGError(f"a {recipe.head} head has no fc6 or fc7: leave out hidden, or choose the head own")
+        _check(recipe, has_weights, shape)
         self._trained = load(recipe.model, convention=recipe.convention) if has_weights else None
         self._shallower = load(recipe.init_from, convention=recipe.convention) if recipe.init_from else None
         self.architecture = self._trained.architecture if self._trained else resolve(recipe.model, **shape)
@@ -84,6 +74,22 @@ class Start:
         """Whether the trained network's output layer serves: its classes and the layers before it are the same."""
         trained = self._trained
         return bool(trained and trained.labels == net.labels and trained.architecture.names == net.architecture.names)
+
+
+def _check(recipe: Recipe, has_weights: bool, shape: Iterable[str]) -> None:
+    """Refuse settings that would have no effect on this kind of model."""
+    name = canonical_name(recipe.model)
+    from_scratch = "to train from scratch, choose the recipe modern or paper"
+    if recipe.pretrained and (not has_weights or (name and not pretrained.is_published(name))):
+        raise VGGError(f"there are no weights for {recipe.model}: {from_scratch}")
+    if has_weights and (given := [*shape, *["init_from"] * bool(recipe.init_from)]):
+        raise VGGError(f"{given[0]} does not go with the trained weights of {recipe.model}: {from_scratch}")
+    if not has_weights and (recipe.grow or recipe.tune != "all"):
+        raise VGGError(f"{'grow' if recipe.grow else 'tune'} needs trained weights: give a model file")
+    if recipe.convention and not (has_weights or recipe.init_from):
+        raise VGGError("convention describes trained weights: give a model file, or leave it out")
+    if recipe.hidden and recipe.head != "own":
+        raise VGGError(f"a {recipe.head} head has no fc6 or fc7: leave out hidden, or choose the head own")
 
 
 def _local_layers() -> Iterator[Layer]:

@@ -48,16 +48,10 @@ class Tuned(nn.Module):
             trunk = (module for layer in net.architecture.trunk_layers for module in getattr(net, layer.name).modules())
             self._fixed += [module for module in trunk if isinstance(module, nn.BatchNorm2d)]
         self.after = names[first - 1] if first else None
-        model = net.to_model() if first and on_engine else None
-        self._frozen = (
-            Frozen(Engine(model.with_layers(model.architecture.layers[:first]))) if model else net
-        ).activations
+        self._activations = (_frozen_start(net, first) if first and on_engine else net).activations
         self.dropout = nn.Dropout2d(recipe.channel_dropout if first else 0)
         self.net, self._length = net, feature_length
-        linear = [layer for layer in net.architecture.head if not isinstance(layer, Dropout | GlobalPool)]
-        self._pools = bool(net.architecture.trunk_layers) and linear == [
-            FullyConnected("fc8", channels=len(net.labels))
-        ]
+        self._pools = _has_pooled_head(net)
 
     def train(self, mode: bool = True) -> "Tuned":
         super().train(mode)
@@ -73,7 +67,7 @@ class Tuned(nn.Module):
             gradient *= (LONGEST_FEATURES / self._length) ** 2
 
     def features(self, pictures: Tensor) -> Tensor:
-        return self._frozen(pictures, self.after)[self.after] if self.after else pictures
+        return self._activations(pictures, self.after)[self.after] if self.after else pictures
 
     def forward(self, features: Tensor) -> Tensor:
         x, after, name = self.dropout(features), self.after, self.net.architecture.score_layer
@@ -88,3 +82,14 @@ class Tuned(nn.Module):
         # Scores for features of one length, so that only their direction is learnt. No picture's ranking changes.
         rescaled: Tensor = scores * self._length / (pooled.flatten(1).norm(dim=1, keepdim=True) + self._length * 1e-3)
         return rescaled
+
+
+def _frozen_start(net: Network, depth: int) -> Frozen:
+    model = net.to_model()
+    return Frozen(Engine(model.with_layers(model.architecture.layers[:depth])))
+
+
+def _has_pooled_head(net: Network) -> bool:
+    """Whether its scores are linear in the last map's mean, which can then be taken first."""
+    acting = [layer for layer in net.architecture.head if not isinstance(layer, Dropout | GlobalPool)]
+    return bool(net.architecture.trunk_layers) and acting == [FullyConnected("fc8", channels=len(net.labels))]
