@@ -1,5 +1,6 @@
 """Recipes, views, schedules and optimisers, each against its definition."""
 
+import platform
 from dataclasses import replace
 
 import numpy as np
@@ -7,12 +8,12 @@ import pytest
 import torch
 from PIL import Image
 from scipy import stats
-from support import relative_error, write_noise
+from support import python, relative_error, write_noise
 
 import vggnet
 from vggnet import images
 from vggnet.tracking import untracked
-from vggnet.training import RECIPES, Epoch, Stage, reader, recipe_file, schedule
+from vggnet.training import RECIPES, Epoch, Stage, allocator, reader, recipe_file, schedule
 from vggnet.training.augmentation import Augmentation, cut
 from vggnet.training.batches import Batches
 from vggnet.training.data import Data
@@ -25,6 +26,25 @@ from vggnet.training.team import Team
 PAPER = RECIPES["paper"]
 ALONE = Team(torch.device("cpu"))
 COVARIANCE = np.array([[0.08, 0.06, 0.05], [0.06, 0.07, 0.06], [0.05, 0.06, 0.09]])
+
+
+def test_numpys_numbers_serve_as_settings():
+    given = {"lr": np.float64(0.5), "epochs": np.int64(2), "scales": np.array([256, 384]), "blocks": [np.int8(1)]}
+    plain = {"lr": 0.5, "epochs": 2, "scales": [256, 384], "blocks": [1]}
+    assert repr(Request.gather("paper", given).draft) == repr(Request.gather("paper", plain).draft)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators are left alone")
+def test_freed_memory_is_reused_without_page_faults():
+    script = f"""
+import resource, runpy
+runpy.run_path({allocator.__file__!r})["keep_freed_memory"]()  # without importing PyTorch
+for _ in range(3):
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    [bytearray(2**20) for _ in range(20)]
+print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+"""
+    assert int(python("-c", script).stdout) < 100  # of 5000 pages
 
 
 def test_the_papers_recipe():

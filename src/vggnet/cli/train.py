@@ -104,7 +104,9 @@ def train(
 
     given |= {name: options.whole_numbers(name, given[name]) for name in given.keys() & {"blocks", "scales"}}
     from vggnet import training
+    from vggnet.training.allocator import keep_freed_memory
 
+    keep_freed_memory()
     result = training.train(folder, out, recipe, model=model, overwrite=overwrite, progress=progress, say=say, **given)
     if result.leads:
         show(json.dumps(_as_data(result)) if as_json else _as_text(result))

@@ -6,6 +6,8 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
+
 from vggnet.architecture import canonical_name
 from vggnet.errors import VGGError, check_options
 from vggnet.training import recipe_file
@@ -96,8 +98,14 @@ def _tidied(given: Mapping[str, Any], home: Path) -> dict[str, Any]:
 
 
 def _table(given: Mapping[str, Any], kind: type[Recipe | Stage], *others: str) -> dict[str, Any]:
-    table = {key.replace("-", "_"): value for key, value in given.items() if value is not None}
+    table = {key.replace("-", "_"): _plain(value) for key, value in given.items() if value is not None}
     check_options(table, [*(setting.name for setting in fields(kind)), *others])
     if isinstance(table.get("scales"), int):
-        table["scales"] = [table["scales"]]
-    return {key: tuple(value) if isinstance(value, list) else value for key, value in table.items()}
+        table["scales"] = (table["scales"],)
+    return table
+
+
+def _plain(value: Any) -> Any:
+    """With tuples for lists, and Python's numbers for NumPy's, which a sweep over settings often gives."""
+    value = value.tolist() if isinstance(value, np.generic | np.ndarray) else value
+    return tuple(map(_plain, value)) if isinstance(value, list | tuple) else value

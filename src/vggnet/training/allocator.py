@@ -1,0 +1,23 @@
+"""Tuning glibc's allocator, for a process that does nothing but train."""
+
+import ctypes
+import os
+import platform
+
+TRIM_THRESHOLD, MMAP_THRESHOLD = -1, -3
+"""`mallopt`'s numbers for them."""
+LARGEST_REUSED_BYTES = 2**25
+"""The most that every glibc allows. Larger blocks still go back to the system when they are freed."""
+MOST_SPARE_BYTES = 2**30
+
+
+def keep_freed_memory() -> None:
+    """Each step frees what the next one needs. glibc would hand that back, and pay a fault for each page again.
+
+    It lasts as long as the process, so a library call must not do it. A user's own settings stand.
+    """
+    is_tuned = "GLIBC_TUNABLES" in os.environ or any(name.startswith("MALLOC_") for name in os.environ)
+    if platform.libc_ver()[0] == "glibc" and not is_tuned:
+        mallopt = ctypes.CDLL(None).mallopt
+        if mallopt(MMAP_THRESHOLD, LARGEST_REUSED_BYTES):  # the other alone would fix this at its small default
+            mallopt(TRIM_THRESHOLD, MOST_SPARE_BYTES)
