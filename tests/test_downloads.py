@@ -66,6 +66,8 @@ def test_oxfords_weights_are_fetched_once_and_pool_as_in_caffe(published, folder
 
 
 def test_a_wrong_download_is_not_kept(published, tmp_path):
+    (tmp_path / "cache/weights").mkdir(parents=True)
+    (tmp_path / "cache/weights/vgg16_oxford.download").write_bytes(b"from a killed process")
     published.write_bytes(published.read_bytes()[:-1] + b"x")
     with pytest.raises(VGGError, match="its MD5 is"):
         vggnet.load("vgg16_oxford")

@@ -6,7 +6,6 @@ import sys
 from dataclasses import replace
 from http.client import HTTPException
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from urllib.request import urlopen
 
 from filelock import FileLock
@@ -29,7 +28,7 @@ def read(name: str) -> Model:
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock")):
             if not path.exists():  # another process may have fetched it meanwhile
-                own_format.write(_fetch(name, path.parent), path)
+                own_format.write(_fetch(name, path.with_suffix(".download")), path)
     try:
         return formats.read(path, None)
     except VGGError as error:
@@ -41,19 +40,25 @@ def address(name: str) -> str:
     return f"{HOME}/{depth}/{depth}_weights_tf_dim_ordering_tf_kernels.h5"
 
 
-def _fetch(name: str, folder: Path) -> Model:
-    url = address(name)
-    print(f"vggnet: fetching {url}, once...", file=sys.stderr, flush=True)
-    with TemporaryDirectory(dir=folder) as scratch, (Path(scratch) / "download.h5").open("w+b") as file:
-        try:
-            with urlopen(url, timeout=TIMEOUT_SECONDS) as response:
-                shutil.copyfileobj(response, file)
-        except (OSError, HTTPException) as error:
-            raise VGGError(f"cannot download {url} ({error}): fetch it another way, and give its path") from error
-        file.seek(0)
-        if (found := hashlib.file_digest(file, "md5").hexdigest()) != MD5[name]:
-            raise VGGError(f"the download of {url} is damaged: its MD5 is {found}, not {MD5[name]}; try again")
-        model = formats.read(Path(file.name), None)
+def _fetch(name: str, download: Path) -> Model:
+    """`download` always has the same name, so the next try replaces what a killed process has left."""
+    try:
+        _download(address(name), MD5[name], download)
+        model = formats.read(download, None)
+    finally:
+        download.unlink(missing_ok=True)
     old = model.architecture
     layers = tuple(replace(layer, round_up=True) if isinstance(layer, MaxPool) else layer for layer in old.layers)
     return replace(model, architecture=replace(old, name=name, layers=layers))  # with Caffe's pools, as it was trained
+
+
+def _download(url: str, md5: str, path: Path) -> None:
+    print(f"vggnet: fetching {url}, once...", file=sys.stderr, flush=True)
+    try:
+        with urlopen(url, timeout=TIMEOUT_SECONDS) as response, path.open("wb") as file:
+            shutil.copyfileobj(response, file)
+    except (OSError, HTTPException) as error:
+        raise VGGError(f"cannot download {url} ({error}): fetch it another way, and give its path") from error
+    with path.open("rb") as file:
+        if (found := hashlib.file_digest(file, "md5").hexdigest()) != md5:
+            raise VGGError(f"the download of {url} is damaged: its MD5 is {found}, not {md5}; try again")
