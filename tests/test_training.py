@@ -15,13 +15,14 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from safetensors.torch import load_file, save_file
-from support import python, random_net, relative_error, rescaled, vgg, write_noise
+from safetensors.numpy import save_file
+from safetensors.torch import load_file
+from support import ROOT, python, random_net, relative_error, rescaled, vgg, write_noise
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.nn.functional import cross_entropy
 
 import vggnet
-from vggnet.training import checkpoint
+from vggnet.weights import tensor_file
 
 COLOURS = {"red": (200, 60, 60), "green": (60, 200, 60), "$[blue]$": (60, 60, 200)}
 TINY = {"model": "vgg11", "width": 1 / 16, "size": 32, "batch": 8, "epochs": 3, "threads": 1}
@@ -206,13 +207,24 @@ def test_a_killed_run_goes_on(data, tmp_path):
         with pytest.raises(vggnet.VGGError, match="another process is training"):
             vggnet.train(data, run, "modern", **settings)
         process.kill()
-    (run / f".{'0' * 32}.safetensors").touch()
     lines = []
     vggnet.train(data, run, "modern", say=lines.append, **settings)
     assert re.search("going on after step [1-9]", lines[0])
     vggnet.train(data, tmp_path / "whole", "modern", **settings)
     assert_same_weights(run, tmp_path / "whole")
-    assert not list(run.glob(".*.safetensors"))
+
+
+def test_what_a_kill_leaves_of_a_checkpoint_is_cleared(data, tmp_path, monkeypatch):
+    def copy_midway(tensors, path, metadata):
+        path.with_name(".tmp123456").touch()  # as the library's own draft
+        shutil.copytree(tmp_path / "run", tmp_path / "killed")
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(tensor_file, "save_file", copy_midway)
+        vggnet.train(data, tmp_path / "run", "modern", **TINY)
+    vggnet.train(data, tmp_path / "killed", "modern", **TINY | {"epochs": 1})
+    assert {path.name for path in (tmp_path / "killed").glob(".*")} <= {".lock"}
 
 
 def test_a_full_disk_leaves_a_run_that_goes_on(data, tmp_path, monkeypatch):
@@ -224,7 +236,7 @@ def test_a_full_disk_leaves_a_run_that_goes_on(data, tmp_path, monkeypatch):
             os.truncate(path, 100)
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr(checkpoint, "save_file", fill_up)
+    monkeypatch.setattr(tensor_file, "save_file", fill_up)
     with pytest.raises(vggnet.VGGError, match="No space left"):
         vggnet.train(data, tmp_path / "run", "modern", checkpoint_seconds=0, **TINY)
     for name in ("run", "whole"):
@@ -234,8 +246,10 @@ def test_a_full_disk_leaves_a_run_that_goes_on(data, tmp_path, monkeypatch):
 
 def test_a_changed_folder_or_checkpoint_is_not_resumed(data, tmp_path):
     folder, saved = shutil.copytree(data, tmp_path / "data"), tmp_path / "run/checkpoint.safetensors"
+    lines = []
     with pytest.raises(KeyboardInterrupt):
-        vggnet.train(folder, saved.parent, "modern", progress=stop_after(1), **TINY)
+        vggnet.train(folder, saved.parent, "modern", progress=stop_after(1), say=lines.append, **TINY)
+    assert lines[-2].startswith("stopping after this step") and lines[-1].startswith("stopped after step 2")
     write_noise(folder / "train/red/new.png")
     with pytest.raises(vggnet.VGGError, match="differs in its set of pictures"):
         vggnet.train(folder, saved.parent, "modern", **TINY)
@@ -243,6 +257,32 @@ def test_a_changed_folder_or_checkpoint_is_not_resumed(data, tmp_path):
         saved.write_bytes(re.sub(rb'version\\": \d', lambda _: content, saved.read_bytes()))  # noqa: B023
         with pytest.raises(vggnet.VGGError, match=cause):
             vggnet.train(data, saved.parent, "modern", **TINY)
+
+
+def train_on_ramps(folder, run, **options):
+    """Nothing is random once the weights are drawn, and the files' lengths depend on no encoder."""
+    for i in range(4):
+        (folder / str(i % 2)).mkdir(parents=True, exist_ok=True)
+        (folder / f"{i % 2}/{i}.ppm").write_bytes(b"P6 4 4 255\n" + bytes(range(i, 48 * (i + 1) + i, i + 1)))
+    shape = {"model": "vgg11", "blocks": [1], "width": 1 / 32, "size": 4}
+    return vggnet.train(folder, run, "modern", epochs=4, holdout=0, flip=False, **shape, **options)
+
+
+def test_checkpoint_version_1_goes_on(tmp_path):
+    """It is from `progress=stop_after(1)`, and the losses are those of a run that was never stopped."""
+    shutil.copy(ROOT / "tests/data/checkpoint1.safetensors", tmp_path / "checkpoint.safetensors")
+    lines = []
+    result = train_on_ramps(tmp_path / "data", tmp_path, say=lines.append)
+    assert lines[0].endswith("going on after step 2")
+    assert [epoch.loss for epoch in result.epochs] == pytest.approx([0.694032, 0.693742, 0.693509, 0.69335], abs=1e-5)
+
+
+def test_a_run_among_the_classes_is_not_one(data, tmp_path):
+    folder = shutil.copytree(data / "train", tmp_path / "photos")
+    with pytest.raises(KeyboardInterrupt):
+        vggnet.train(folder, folder / "run", "modern", progress=stop_after(3), **TINY)
+    assert (folder / "run/curves.png").exists()
+    assert vggnet.train(folder, folder / "run", "modern", **TINY).labels == sorted(COLOURS)
 
 
 def test_two_processes_equal_one(data, tmp_path):
@@ -266,6 +306,7 @@ def test_two_processes_equal_one(data, tmp_path):
         ("modern", TINY | {"tune": "head"}, "tune needs trained weights"),
         ("modern", TINY | {"scales": 20}, "too small for crops of 32"),
         ("modern", TINY | {"device": "cuda:99"}, "no device 'cuda:99'"),
+        ("modern", TINY | {"model": "repvgg_a0", "micro_batch": 1}, "raise --micro-batch"),
         ("modern", TINY | {"epoch": 1}, "epoch is not an option"),
         ("newest", {}, "neither a TOML file nor a recipe"),
     ],

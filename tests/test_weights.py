@@ -12,7 +12,7 @@ from support import CAT, MEAN, ROOT, STD, python, random_net, relative_error, vg
 from torchvision.transforms import functional
 
 import vggnet
-from vggnet.weights import own_format
+from vggnet.weights import tensor_file
 from vggnet.weights.labels import imagenet_labels
 
 
@@ -88,7 +88,7 @@ def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
 
     path = tmp_path / "model.safetensors"
     path.write_bytes(b"old")
-    monkeypatch.setattr(own_format, "save_file", fill_the_disk)
+    monkeypatch.setattr(tensor_file, "save_file", fill_the_disk)
     with pytest.raises(vggnet.VGGError, match="No space left"):
         vggnet.save(random_net(width=0.1), path)
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"old"]

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any, Self
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from vggnet.errors import VGGError
-from vggnet.files import replacing
+from vggnet.network.modules import as_array
 from vggnet.training.history import Position
 from vggnet.training.survey import Survey
+from vggnet.weights.tensor_file import write_tensors
 
 KEY = "vggnet_checkpoint"
 VERSION = 1
@@ -35,12 +35,8 @@ class Checkpoint:
             "survey": asdict(self.survey),
             "position": asdict(self.position),
         }
-        tensors = {key: tensor.cpu().contiguous() for key, tensor in (self.weights | self.optimiser).items()}
-        with replacing(path) as draft:
-            try:
-                save_file(tensors, draft, {KEY: json.dumps(description)})
-            except SafetensorError as error:
-                raise OSError(str(error)) from error
+        tensors = {key: as_array(tensor) for key, tensor in (self.weights | self.optimiser).items()}
+        write_tensors(path, tensors, {KEY: json.dumps(description)})
 
     @classmethod
     def read(cls, path: Path) -> Self:

@@ -11,11 +11,12 @@ from vggnet.plots.slide import BLUE, GREY, INK, ORANGE, slide
 from vggnet.training import history
 from vggnet.training.history import Epoch
 
+NAME = "curves.png"
 PANELS = {"Loss": ("loss", "val_loss"), "Accuracy": ("accuracy", "val_accuracy"), "Learning rate": ("lr",)}
 LINES = ("training, with augmentation", BLUE), ("validation, on centre crops", ORANGE)
 
 
-def curves(epochs: Sequence[Epoch], keep: str, title: str) -> Figure:
+def draw(epochs: Sequence[Epoch], keep: str, title: str) -> Figure:
     stages = [list(group) for _, group in groupby(epochs, lambda epoch: epoch.stage)]
     kept, numbers = history.kept(stages[-1], keep), range(1, len(epochs) + 1)
     kept_number = epochs.index(kept) + 1

@@ -16,6 +16,7 @@ from vggnet import datasets, images
 from vggnet.datasets import Annotation, Example
 from vggnet.errors import VGGError
 from vggnet.text import some
+from vggnet.training import curves, recipe_file
 from vggnet.training.recipes import Recipe
 
 MOST_HELD_OUT_A_CLASS = 200
@@ -53,6 +54,7 @@ class Data:
         splits = datasets.splits(folder)
         home = splits.get("train", folder)
         train, strays, *_ = datasets.from_folders(home)
+        train = [example for example in train if not _is_from_a_run(example.path)]
         classes = sorted({example.label for example in train})
         if len(classes) < 2:
             raise VGGError(f"{home} needs pictures in at least two class folders, and has {len(classes)}")
@@ -131,6 +133,11 @@ class Data:
             with suppress(OSError):
                 digest.update(b"\0%d\0" % path.stat().st_size)
         return digest.hexdigest()
+
+
+def _is_from_a_run(picture: Path) -> bool:
+    """After `vgg train . --out run`, its curves would make the run's folder a class."""
+    return picture.name == curves.NAME and picture.with_name(recipe_file.NAME).exists()
 
 
 def _name(folder: Path, path: Path) -> str:

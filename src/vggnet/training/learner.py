@@ -1,6 +1,6 @@
 """One stage's steps and validation."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
 from math import log
@@ -36,6 +36,7 @@ class Learner:
         self.optimisers = Optimisers(net, recipe)
         self._autocast = partial(torch.autocast, self._device.type, torch.bfloat16, self._device.type == "cuda")
         self._kept: list[tuple[Tensor, Tensor]] = []
+        self._room = MOST_KEPT_FEATURE_BYTES if self._tuned.after else 0
 
     def gradients(self, step: int, parts: Sequence[Batch]) -> list[float]:
         """Leave the whole batch's gradient in the parameters. Gives this process's share of its loss and accuracy."""
@@ -53,22 +54,13 @@ class Learner:
 
     @torch.no_grad()
     def validate(self) -> tuple[float, float] | tuple[None, None]:
-        """Loss and accuracy on centre crops. What the frozen layers make of them is kept, while it is little."""
+        """Loss and accuracy on centre crops."""
         val, team = self._job.data.val, self._job.team
         if not val:
             return None, None
         team.share_buffers(self._tuned.eval())
         totals = torch.zeros(2, dtype=torch.float64, device=self._device)
-        for features, targets in self._kept:
-            totals += torch.stack(self._judge(self._tuned, features, targets))
-        keeps = self._tuned.after is not None
-        for part in ahead(self.batches.centred(val)[len(self._kept) :]):
-            features, targets = self._features(part)
-            keeps = (
-                keeps
-                and sum(x.nbytes + y.nbytes for x, y in [*self._kept, (features, targets)]) <= MOST_KEPT_FEATURE_BYTES
-            )
-            self._kept += [(features, targets)] * keeps
+        for features, targets in self._validation_features():
             totals += torch.stack(self._judge(self._tuned, features, targets))
         self._tuned.train()
         loss, right = team.sum(totals.tolist())
@@ -82,6 +74,16 @@ class Learner:
                 f"lower rate, such as --lr {recipe.lr / 10:.2g}; --warmup 0.1 or batch norm also helps"
             )
 
+    def _validation_features(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """What frozen layers make of the pictures never changes, so the first parts are kept while there is room."""
+        yield from self._kept
+        for part in ahead(self.batches.centred(self._job.data.val)[len(self._kept) :]):
+            features, targets = self._features(part)
+            self._room -= features.nbytes + targets.nbytes
+            if self._room >= 0:
+                self._kept.append((features, targets))
+            yield features, targets
+
     def _features(self, batch: Batch) -> tuple[Tensor, Tensor]:
         with self._autocast():
             return self._tuned.features(batch.pictures(self._device)), batch.targets.to(self._device)
@@ -90,8 +92,16 @@ class Learner:
         self, scorer: nn.Module, features: Tensor, targets: Tensor, smoothing: float = 0
     ) -> tuple[Tensor, Tensor]:
         """The summed loss, and the number right."""
-        with self._autocast():
-            outputs = scorer(features).float()
+        try:
+            with self._autocast():
+                outputs = scorer(features).float()
+        except ValueError as error:
+            if "more than 1 value per channel" not in str(error):
+                raise
+            raise VGGError(
+                "batch norm cannot learn from one picture at a time where a map has one position: "
+                "raise --micro-batch or --batch"
+            ) from error
         if self._job.recipe.localises:
             return judge_boxes(outputs, targets, smoothing, self._tuned.net.architecture, self._job.recipe)
         return judge_classes(outputs, targets, smoothing)

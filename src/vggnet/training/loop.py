@@ -50,7 +50,7 @@ class Loop:
 
     def run(self, optimiser_state: Mapping[str, Tensor]) -> None:
         position, stages = self.position, self.job.recipe.stages
-        with interruption.deferred() as interrupted:
+        with interruption.deferred(self.say) as interrupted:
             for number in range(position.stage, len(stages) + 1):
                 if number > position.stage:
                     position.stage, position.step, optimiser_state = number, 0, {}

@@ -11,13 +11,12 @@ from filelock import FileLock, Timeout
 from vggnet import plots
 from vggnet.errors import VGGError
 from vggnet.files import check_writable, replacing
-from vggnet.training import board
+from vggnet.training import board, curves, recipe_file
 from vggnet.training.checkpoint import Checkpoint
-from vggnet.training.curves import curves
 from vggnet.training.history import Epoch
 
 DRAFTS = "." + "[0-9a-f]" * 32 + ".*"
-"""What `replacing` leaves if its process is killed."""
+"""What `replacing` and `write_tensors` leave if their process is killed."""
 
 
 class RunFolder:
@@ -26,8 +25,8 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.model, self.checkpoint = path / "model.safetensors", path / "checkpoint.safetensors"
-        self.recipe, self.held_out = path / "recipe.toml", path / "held_out.txt"
-        self.history, self.curves = path / "history.csv", path / "curves.png"
+        self.recipe, self.held_out = path / recipe_file.NAME, path / "held_out.txt"
+        self.history, self.curves = path / "history.csv", path / curves.NAME
         self._lock = FileLock(path / ".lock", timeout=0)
         self._epochs_written = 0
 
@@ -65,7 +64,10 @@ class RunFolder:
 
     def clear_drafts(self) -> None:
         for path in self.path.glob(DRAFTS):
-            path.unlink()
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
 
     def clear(self, needed: Iterable[str | None]) -> None:
         """Remove an earlier run, but for its model, which stays until the new one is ready."""
@@ -89,7 +91,7 @@ class RunFolder:
         self._epochs_written = len(epochs)
         with replacing(self.history) as draft, draft.open("w", newline="") as file:
             csv.writer(file).writerows([Epoch._fields, *epochs])
-        plots.save(curves(epochs, keep, title), self.curves)
+        plots.save(curves.draw(epochs, keep, title), self.curves)
 
     def finish(self, last_stage: int) -> None:
         """In an order that can be cut short anywhere."""

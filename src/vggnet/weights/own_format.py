@@ -5,15 +5,11 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 
-import numpy as np
-from safetensors import SafetensorError
-from safetensors.numpy import save_file
-
 from vggnet.architecture import Architecture
 from vggnet.errors import VGGError
-from vggnet.files import replacing
 from vggnet.protocols import Protocol
 from vggnet.weights.model import Convention, Floats, Label, Model
+from vggnet.weights.tensor_file import write_tensors
 
 KEY = "vggnet"
 VERSION = 1
@@ -27,12 +23,7 @@ def write(model: Model, path: Path) -> None:
         "labels": [[label.name, *label.aliases] for label in model.labels],
         "protocol": model.protocol and asdict(model.protocol),
     }
-    tensors = {key: np.asarray(tensor, order="C") for key, tensor in model.tensors.items()}
-    with replacing(path) as draft:
-        try:
-            save_file(tensors, draft, {KEY: json.dumps(description)})
-        except SafetensorError as error:
-            raise OSError(str(error)) from error
+    write_tensors(path, model.tensors, {KEY: json.dumps(description)})
 
 
 def read(tensors: Mapping[str, Floats], metadata: Mapping[str, str]) -> Model:

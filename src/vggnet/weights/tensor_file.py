@@ -1,17 +1,32 @@
-"""Safetensors files, mapped into memory so that only the tensors that get used are read."""
+"""Safetensors files. They are mapped into memory, so that only the tensors that get used are read."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
 
 from vggnet.errors import VGGError
+from vggnet.files import replacing
 from vggnet.weights.model import Floats
 
 TYPES = {"F32": "<f4", "I64": "<i8", "F16": "<f2", "F64": "<f8", "BF16": "<u2"}
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Floats], metadata: dict[str, str]) -> None:
+    """The library makes a draft of its own. In a folder named after ours, what a kill leaves can be recognised."""
+    with replacing(path) as draft, TemporaryDirectory(prefix=draft.name, dir=draft.parent) as folder:
+        written = Path(folder, draft.name)
+        try:
+            save_file({key: np.asarray(tensor, order="C") for key, tensor in tensors.items()}, written, metadata)
+        except SafetensorError as error:
+            raise OSError(str(error).rpartition("I/O error: ")[2]) from error
+        written.replace(draft)
 
 
 def map_tensors(path: Path) -> tuple[dict[str, Floats], dict[str, str]]:
