@@ -34,6 +34,12 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def no_gpu_by_default(monkeypatch):
+    """Training takes a GPU if it sees one, and then rounds too differently for its tests."""
+    monkeypatch.setattr("vggnet.training.team.usual_device", lambda: "cpu")
+
+
 @pytest.fixture(scope="session")
 def small_model(tmp_path_factory):
     """The file of a narrow, random network with seven named classes."""

@@ -54,7 +54,7 @@ def kept_bytes(net, x):
 
 def python(*arguments, **environment):
     command = [sys.executable, *map(str, arguments)]
-    environment = os.environ | {name: str(value) for name, value in environment.items()}
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""} | {name: str(value) for name, value in environment.items()}
     return subprocess.run(command, capture_output=True, text=True, env=environment, cwd=ROOT, timeout=300)
 
 

@@ -201,7 +201,11 @@ def test_ctrl_c_and_the_same_call_give_the_same_weights(data, base, tmp_path, re
 def test_a_killed_run_goes_on(data, tmp_path):
     settings, run = TINY | {"epochs": 12, "dropout": 0.2}, tmp_path / "run"
     command = ["-m", "vggnet", "train", data, "--out", run, "--recipe", "modern", "--checkpoint-seconds", "0"]
-    with subprocess.Popen([sys.executable, *command, *flags(settings)], stderr=subprocess.DEVNULL) as process:
+    with subprocess.Popen(
+        [sys.executable, *command, *flags(settings)],
+        stderr=subprocess.DEVNULL,
+        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
+    ) as process:
         while process.poll() is None and not (run / "history.csv").exists():
             time.sleep(0.01)
         with pytest.raises(vggnet.VGGError, match="another process is training"):

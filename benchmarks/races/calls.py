@@ -38,7 +38,9 @@ def run(photos, work, wanted):
             stylize, tasks.stylize(*jobs.levels), *jobs.pair
         ),
         ("describe", "PyTorch's FLOP counter"): lambda: on(lambda: vggnet.describe("vgg16").macs, tasks.describe()),
-        ("export to ONNX", "torch.onnx"): lambda: on(partial(vggnet.export, "vgg16"), tasks.export(), out),
+        ("export to ONNX", "torch.onnx"): lambda: on(
+            partial(vggnet.export, "vgg16", overwrite=True), tasks.export(), out
+        ),
     }
     for (name, peer), make in races.items():
         if wanted(name):

@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from functools import cache
 from typing import NamedTuple, TypeVar
 
-from vggnet.errors import VGGError
+from vggnet.errors import check_whole
 
 T = TypeVar("T")
 
@@ -31,9 +31,8 @@ def thread_count(asked: int | None) -> int:
     """By default, one thread for each core that this process may run on."""
     if asked is None:
         asked = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    if asked < 1:
-        raise VGGError(f"threads must be at least 1, not {asked}")
-    return min(asked, MOST_THREADS)
+    check_whole("threads", asked, 1)
+    return min(int(asked), MOST_THREADS)
 
 
 def get_help(work: Callable[[], object]) -> None:

@@ -13,6 +13,7 @@ L2_POOL_EPSILON = 1e-12
 
 
 def require_whole(what: str, value: object, least: int = 1) -> None:
+    """Only Python's own integers will do, since an architecture is saved as JSON."""
     if type(value) is not int or value < least:
         raise VGGError(f"{what} must be a whole number of at least {least}, not {value!r}")
     if value > LARGEST_NUMBER:

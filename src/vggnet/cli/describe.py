@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Option
 
-from vggnet.cli.options import Convention, Device, Json, Overwrite, find_pictures, whole_numbers
+from vggnet.cli.options import Convention, Device, Json, Overwrite, find_pictures, numbers
 from vggnet.cli.output import check_output, progress, report_unreadable, show
 from vggnet.errors import VGGError
 from vggnet.files import PLOT_FORMATS
@@ -101,7 +101,7 @@ def describe(
 
     options: dict[str, Any] = {name: value for name, value in given.items() if name in {*CHANGES, "batch", "dtype"}}
     if blocks is not None:
-        options["blocks"] = whole_numbers("blocks", blocks)
+        options["blocks"] = numbers("blocks", blocks, int)
     sides = None if size is None else _sides(size)
     description = analysis.describe(model, size=sides, head=not trunk, **options)
     if family:

@@ -1,7 +1,7 @@
 """Options that several commands share."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
@@ -10,6 +10,9 @@ from vggnet.threads import thread_count
 
 if TYPE_CHECKING:
     from vggnet.ensemble import Viewing
+
+Number = TypeVar("Number", int, float)
+EXAMPLES = {"scales": "256,384", "blocks": "3,3,4,3,3", "blend": "3,1"}
 
 Pictures = Annotated[list[Path], typer.Argument(help="Pictures, or folders to search.", readable=False)]
 Models = Annotated[
@@ -47,12 +50,12 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace files that exist.")]
 
 
-def whole_numbers(option: str, text: str) -> list[int]:
+def numbers(option: str, text: str, kind: type[Number]) -> list[Number]:
     try:
-        return [int(number) for number in text.split(",")]
+        return [kind(number) for number in text.split(",")]
     except ValueError:
-        example = "256,384" if option == "scales" else "3,3,4,3,3"
-        raise VGGError(f"--{option} takes whole numbers with commas between, as in {example}, not {text!r}") from None
+        what = "whole numbers" if kind is int else "numbers"
+        raise VGGError(f"--{option} takes {what} with commas between, as in {EXAMPLES[option]}, not {text!r}") from None
 
 
 def viewing(
@@ -63,7 +66,7 @@ def viewing(
     device: str | None,
     convention: str | None,
 ) -> "Viewing":
-    sides = None if scales is None else whole_numbers("scales", scales)
+    sides = None if scales is None else numbers("scales", scales, int)
     return {
         "protocol": protocol,
         "scales": sides,

@@ -55,10 +55,7 @@ def stylize(
         check_output(path, overwrite, *PICTURE_FORMATS)
         if path and size > (most := LONGEST_SIDES.get(path.suffix.lower(), size)):
             raise VGGError(f"{path} cannot be more than {most:,} pixels a side: write PNG or TIFF")
-    try:
-        proportions = None if blend is None else [float(part) for part in blend.split(",")]
-    except ValueError:
-        raise VGGError(f"--blend takes numbers with commas between, as in 3,1, not {blend!r}") from None
+    proportions = None if blend is None else options.numbers("blend", blend, float)
     from vggnet import style
 
     options.prepare_torch(threads)

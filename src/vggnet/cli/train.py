@@ -102,7 +102,7 @@ def train(
         viewing = options.viewing(protocol or "dense", scales, mirror, threads, device, convention)
         return _train_svm(folder, out, model or "vgg16", viewing, overwrite, as_json)
 
-    given |= {name: options.whole_numbers(name, given[name]) for name in given.keys() & {"blocks", "scales"}}
+    given |= {name: options.numbers(name, given[name], int) for name in given.keys() & {"blocks", "scales"}}
     from vggnet import training
     from vggnet.training.allocator import keep_freed_memory
 

@@ -14,6 +14,8 @@ SPLIT_NAMES = {
     "val": ("val", "valid", "validation"),
     "test": ("test", "testing"),
 }
+CURVES, RECIPE = "curves.png", "recipe.toml"
+"""Two of the files in a training run's folder."""
 
 
 class Example(NamedTuple):
@@ -101,7 +103,8 @@ def from_folders(folder: Path) -> Dataset:
 
 def pictures_in(folder: Path) -> list[Path]:
     _require_folder(folder)
-    pictures = images.find([folder])
+    # After `vgg train . --out run`, its curves would make the run's folder a class.
+    pictures = [path for path in images.find([folder]) if path.name != CURVES or not path.with_name(RECIPE).exists()]
     if pictures in ([], [folder]):
         raise VGGError(f"there are no pictures to be read in {folder}")
     return pictures

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import onnx
 from numpy.typing import ArrayLike
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, helper
 
 from vggnet.architecture import (
     LRN,
@@ -50,7 +50,9 @@ class Graph:
 
     def add(self, operator: str, name: str, *constants: ArrayLike, **attributes: Any) -> None:
         keys = [f"{name}.{index}" for index in range(len(constants))]
-        self.file.graph.initializer.extend(map(numpy_helper.from_array, map(np.asarray, constants), keys))
+        for key, values in zip(keys, map(np.asarray, constants), strict=True):  # `from_array` would copy twice more
+            kind = helper.np_dtype_to_tensor_dtype(values.dtype)
+            self.file.graph.initializer.add(name=key, data_type=kind, dims=values.shape, raw_data=values.tobytes())
         self.file.graph.node.append(helper.make_node(operator, [self._last, *keys], [name], name, **attributes))
         self._last = name
 

@@ -87,7 +87,8 @@ def stylize(
         return to_picture(pixels, photo)
 
     pixels = to_tensor(subject, first, place)
-    memory = PRINT_MEMORY if memory is None and prod(final) > LARGEST_UNTILED_PIXELS else memory
+    if memory is None and place.type == "cpu" and prod(final) > LARGEST_UNTILED_PIXELS:
+        memory = PRINT_MEMORY
     loss = StyleLoss(strength, model, convention, memory)
     loss.balance(pixels, styles(first), blend)
     work, done = sum(prod(level) * count for level, count in levels), 0

@@ -11,7 +11,6 @@ from vggnet.plots.slide import BLUE, GREY, INK, ORANGE, slide
 from vggnet.training import history
 from vggnet.training.history import Epoch
 
-NAME = "curves.png"
 PANELS = {"Loss": ("loss", "val_loss"), "Accuracy": ("accuracy", "val_accuracy"), "Learning rate": ("lr",)}
 LINES = ("training, with augmentation", BLUE), ("validation, on centre crops", ORANGE)
 

@@ -16,7 +16,6 @@ from vggnet import datasets, images
 from vggnet.datasets import Annotation, Example
 from vggnet.errors import VGGError
 from vggnet.text import some
-from vggnet.training import curves, recipe_file
 from vggnet.training.recipes import Recipe
 
 MOST_HELD_OUT_A_CLASS = 200
@@ -54,7 +53,6 @@ class Data:
         splits = datasets.splits(folder)
         home = splits.get("train", folder)
         train, strays, *_ = datasets.from_folders(home)
-        train = [example for example in train if not _is_from_a_run(example.path)]
         classes = sorted({example.label for example in train})
         if len(classes) < 2:
             raise VGGError(f"{home} needs pictures in at least two class folders, and has {len(classes)}")
@@ -120,8 +118,7 @@ class Data:
         return replace(self, train=train, val=val)
 
     def _labels(self, examples: list[Example]) -> set[str]:
-        known = self.annotations
-        return {name for path, label in examples for name in (known[path].labels if path in known else [label])}
+        return {name for example in examples for name in example.labels(self.annotations)}
 
     def fingerprint(self) -> str:
         """Of the files' names and lengths, which survive a copy to another machine, and of their labels and boxes."""
@@ -133,11 +130,6 @@ class Data:
             with suppress(OSError):
                 digest.update(b"\0%d\0" % path.stat().st_size)
         return digest.hexdigest()
-
-
-def _is_from_a_run(picture: Path) -> bool:
-    """After `vgg train . --out run`, its curves would make the run's folder a class."""
-    return picture.name == curves.NAME and picture.with_name(recipe_file.NAME).exists()
 
 
 def _name(folder: Path, path: Path) -> str:

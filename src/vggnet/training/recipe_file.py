@@ -12,7 +12,6 @@ from vggnet.errors import VGGError
 from vggnet.files import replacing
 from vggnet.training.recipes import Recipe
 
-NAME = "recipe.toml"
 MOST_BYTES = 100_000
 
 

@@ -9,9 +9,10 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from vggnet import plots
+from vggnet.datasets.folders import CURVES, RECIPE
 from vggnet.errors import VGGError
 from vggnet.files import check_writable, replacing
-from vggnet.training import board, curves, recipe_file
+from vggnet.training import board, curves
 from vggnet.training.checkpoint import Checkpoint
 from vggnet.training.history import Epoch
 
@@ -25,8 +26,8 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.model, self.checkpoint = path / "model.safetensors", path / "checkpoint.safetensors"
-        self.recipe, self.held_out = path / recipe_file.NAME, path / "held_out.txt"
-        self.history, self.curves = path / "history.csv", path / curves.NAME
+        self.recipe, self.held_out = path / RECIPE, path / "held_out.txt"
+        self.history, self.curves = path / "history.csv", path / CURVES
         self._lock = FileLock(path / ".lock", timeout=0)
         self._epochs_written = 0
 

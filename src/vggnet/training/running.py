@@ -116,7 +116,7 @@ def train(
         loop = Loop(net, job, run, identity, position, checkpoint_seconds, progress, say)
         team.lead(lambda: loop.begin(request.base, resumes=saved is not None))
         loop.run(saved.optimiser if saved else {})
-        accuracy = _accuracy(run.model, data, threads, progress, say) if team.leads else None
+        accuracy = _accuracy(run.model, data, threads, str(team.device), progress, say) if team.leads else None
     counts = len(data.train), len(data.val), data.held_out
     epochs, best = loop.position.epochs, kept(loop.position.stage_epochs, fitted.keep)
     protocol = fitted.test_protocol(fitted.stages[-1])
@@ -167,13 +167,13 @@ def _begin(start: Start, job: Job, saved: Checkpoint | None, progress: Tracker) 
 
 
 def _accuracy(
-    model: Path, data: Data, threads: int | None, progress: Tracker, say: Callable[[str], None]
+    model: Path, data: Data, threads: int | None, device: str, progress: Tracker, say: Callable[[str], None]
 ) -> float | None:
     """As `evaluate` measures it."""
     if not data.val:
         return None
     try:
-        classifier = (Locator if data.annotations else Classifier)(model, threads=threads)
+        classifier = (Locator if data.annotations else Classifier)(model, threads=threads, device=device)
     except VGGError as error:  # a layer that the engine lacks, which takes nothing from the finished run
         say(f"{model} is written, but not scored: {error}")
         return None

@@ -62,7 +62,7 @@ class Team:
 
 @contextmanager
 def assembled(device_name: str | None) -> Iterator[Team]:
-    device = _device(device_name)
+    device = _device(device_name or usual_device())
     starts = int(os.environ.get("WORLD_SIZE", 1)) > 1 and "RANK" in os.environ and not distributed.is_initialized()
     if starts:
         distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
@@ -74,8 +74,11 @@ def assembled(device_name: str | None) -> Iterator[Team]:
             distributed.destroy_process_group()
 
 
-def _device(name: str | None) -> torch.device:
-    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
+def usual_device() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def _device(name: str) -> torch.device:
     device = find_device(f"cuda:{os.environ['LOCAL_RANK']}" if name == "cuda" and "LOCAL_RANK" in os.environ else name)
     if device.type == "cuda":
         torch.cuda.set_device(device)
