@@ -1,3 +1,4 @@
+import ctypes
 import shutil
 
 import numba
@@ -64,3 +65,13 @@ def test_the_code_needs_nothing_of_numba_or_python():
     module = compiler.kernel_module()
     needed = {value.name for value in (*module.functions, *module.global_variables) if value.is_declaration}
     assert {name for name in needed if not name.startswith("llvm.")} <= {"sqrtf", "powf"}
+
+
+def test_a_ctrl_c_inside_a_callback_from_llvm_is_not_lost(quick_compiler, monkeypatch):
+    @ctypes.CFUNCTYPE(None)
+    def callback():
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(numba, "cfunc", lambda *_, **__: lambda kernel: callback())
+    with pytest.raises(KeyboardInterrupt):
+        quick_compiler()

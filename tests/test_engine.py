@@ -1,5 +1,6 @@
 """The engine against the reference module in float64."""
 
+from contextlib import contextmanager
 from itertools import pairwise
 
 import numpy as np
@@ -27,7 +28,7 @@ from vggnet.architecture import (
 from vggnet.architecture.catalog import COLUMNS
 from vggnet.architecture.stack import smallest_input
 from vggnet.engine import Engine
-from vggnet.engine.cpu import forward, toom_cook
+from vggnet.engine.cpu import forward, program, toom_cook
 
 
 def pinned(net, values):
@@ -240,3 +241,23 @@ def test_a_nan_comes_out_and_stays_in_its_own_image(name, place):
         assert found[layer][expected[layer].isnan()].isnan().all()
         assert found[layer][::2].isfinite().all()
     assert found["fc8"][1].isnan().all()
+
+
+def test_a_thread_that_comes_too_late_touches_nothing(monkeypatch):
+    """By then its scratch may have been lent to another run."""
+    late, lent = [], []
+    engine, x = Engine(random_net(width=0.25, size=32).to_model()), torch.rand(1, 3, 32, 32).numpy()
+
+    @contextmanager
+    def borrowed(sizes):
+        lent.extend(np.zeros(size, np.float32) for size in sizes)
+        yield lent
+
+    monkeypatch.setattr(program, "get_help", late.append)
+    monkeypatch.setattr(program, "borrowed", borrowed)
+    engine.scores(x, threads=3)
+    for buffer in lent:
+        buffer.fill(7)
+    for work in late:
+        work()
+    assert len(late) == 2 and all((buffer == 7).all() for buffer in lent)

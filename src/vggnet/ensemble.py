@@ -179,7 +179,7 @@ def _is_cpu(device: str | None) -> bool:
 
 def _engine(model: Model, device: str | None) -> Engine:
     if _is_cpu(device):
-        return Engine(model, preloads=True)
+        return Engine(model)
     from vggnet.frozen.on_device import OnDevice  # which imports PyTorch
 
     return OnDevice(model, str(device))

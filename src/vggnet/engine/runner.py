@@ -1,10 +1,7 @@
-"""The calls that the engine offers: scores, the score map, named activations and their gradient.
-
-Whatever imports Numba is imported late, so that it loads while the weights are packed.
-"""
+"""The calls that the engine offers: scores, the score map, named activations and their gradient."""
 
 import hashlib
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from math import ceil
@@ -13,7 +10,11 @@ from typing import Any
 import numpy as np
 
 from vggnet.architecture import BatchNorm, Conv
-from vggnet.engine.cpu.packing import absorbs, aligned, new_maps, pack, readable, unpack
+from vggnet.engine.cpu.backward import Backward
+from vggnet.engine.cpu.forward import Forward
+from vggnet.engine.cpu.packing import absorbs, aligned, new_maps, readable
+from vggnet.engine.cpu.tape import tape_length
+from vggnet.engine.cpu.weights import pack, unpack
 from vggnet.engine.route import Route, Router
 from vggnet.engine.stages import fuse
 from vggnet.protocols import Pixels
@@ -37,19 +38,16 @@ class Engine:
     Inputs are (N, 3, H, W) float32 arrays of RGB in [0, 1], with any strides. A RepVGG is fused first.
     """
 
-    def __init__(self, model: Model, *, preloads: bool = False) -> None:
-        """With `preloads` it loads the kernels now, which costs no time beside the packing of a large model."""
+    def __init__(self, model: Model) -> None:
         model = fused(model)
         self.architecture, self.convention, self.labels = model.architecture, model.convention, model.labels
         self.protocol = model.protocol
         fuse(self.architecture.layers, (), absorbs)  # refuses what no kernel can run
         self._convs = {f"{layer.name}.weight": layer for layer in self.architecture.layers if isinstance(layer, Conv)}
-        keys = sorted(self._convs, key=lambda key: -model.tensors[key].size)
-        packing = [partial(pack, self._convs[key], model.tensors[key]) for key in keys]
-        calls: list[Callable[[], Any]] = [_load_kernels, *packing] if preloads else [*packing]
-        packed = in_parallel(calls, thread_count(None))[preloads:]
-        self._tensors: dict[str, Floats] = dict(zip(keys, packed, strict=True))
-        self._tensors |= {key: tensor.copy() for key, tensor in model.tensors.items() if key not in self._convs}
+        self._tensors = {
+            key: pack(self._convs[key], tensor) if key in self._convs else tensor.copy()
+            for key, tensor in model.tensors.items()
+        }
         self._route = Router(self.architecture, self.convention, absorbs)
         self._plan = lru_cache(MOST_PLANS)(partial(_plan, self._tensors))
 
@@ -91,9 +89,6 @@ class Engine:
 
     def run(self, route: Route, x: Floats, *, threads: int | None = None) -> tuple[dict[str, Floats], Floats]:
         """The wanted layers' outputs, and the tape that `backward` needs if the route records."""
-        from vggnet.engine.cpu.forward import Forward
-        from vggnet.engine.cpu.tape import tape_length
-
         maps = {stage.name: new_maps(len(x), shape, stage.conv) for stage, shape in route.outputs()}
         tape, x = aligned(len(x), tape_length(route)), readable(x)
         self._launch(Forward, route, [tape, x, *maps.values()], threads, x.strides)
@@ -110,8 +105,6 @@ class Engine:
         threads: int | None = None,
     ) -> Floats:
         """`Backend.backward` on arrays."""
-        from vggnet.engine.cpu.backward import Backward
-
         shape, result = route.shapes[0], total
         if result is None:
             result = aligned(len(tape), *shape) if route.convention else new_maps(len(tape), shape)
@@ -164,12 +157,6 @@ def _divide(x: Floats, threads: int) -> tuple[int, int, int]:
     at_once = max(1, min(MOST_IMAGES_AT_ONCE, MOST_VALUES_AT_ONCE * len(x) // max(1, x.size)))
     teams = 2 if threads % 2 == 0 and min(at_once, len(x) // 2) >= FEWEST_IMAGES_FOR_A_TEAM else 1
     return teams * max(1, ceil(len(x) / (teams * at_once))), teams, threads // teams
-
-
-def _load_kernels() -> None:
-    from vggnet.engine.cpu.compiler import compiled
-
-    compiled()
 
 
 def _plan(tensors: Mapping[str, Floats], planner: type, route: Route, images: int, threads: int, *details: Any) -> Any:

@@ -11,7 +11,9 @@ from torch.autograd import forward_ad
 from vggnet.architecture import Conv, Layer, Shape
 from vggnet.engine import Engine
 from vggnet.engine.backend import Backend
+from vggnet.engine.cpu.distances import compare
 from vggnet.engine.cpu.packing import padded_channels
+from vggnet.engine.cpu.tape import tape_length
 from vggnet.engine.cuda.layers import has_kernel
 from vggnet.engine.route import Route
 from vggnet.frozen.openmp import pytorchs_threads
@@ -64,7 +66,7 @@ class Backends:
 
 
 class CpuBackend(Backend):
-    """On as many threads as PyTorch has. Whatever imports Numba is imported late."""
+    """On as many threads as PyTorch has."""
 
     dtype = gradient_type = torch.float32
     pixels_at_once = 1 << 17
@@ -90,14 +92,10 @@ class CpuBackend(Backend):
         return torch.from_numpy(found)
 
     def compare(self, kind: int, x: Tensor, y: Tensor, weights: Tensor, scale: float, overwrites: bool) -> Tensor:
-        from vggnet.engine.cpu.distances import compare
-
         with pytorchs_threads() as threads:
             return torch.from_numpy(compare(kind, x.numpy(), y.numpy(), weights.numpy() * scale, overwrites, threads))
 
     def tape_bytes(self, route: Route) -> int:
-        from vggnet.engine.cpu.tape import tape_length
-
         return 4 * tape_length(route)
 
     def empty_outputs(self, route: Route, x: Tensor) -> list[Tensor]:

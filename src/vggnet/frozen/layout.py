@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from vggnet.architecture import Shape
+from vggnet.engine.cpu import live
 from vggnet.engine.cpu.packing import aligned, new_maps
 from vggnet.frozen.backends import fake_maps, suits_engine
 from vggnet.frozen.openmp import pytorchs_threads
@@ -33,8 +34,6 @@ def _suits(x: Tensor) -> bool:
 
 
 def _swap_layout(x: Tensor, in_planes: bool) -> Tensor:
-    from vggnet.engine.cpu import live
-
     y = torch.from_numpy(aligned(*x.shape) if in_planes else new_maps(len(x), Shape(*x.shape[1:])))
     is_other_layout = x.stride(1) == 1 and x.stride(2) == x.shape[3] * x.stride(3) if in_planes else x.is_contiguous()
     if not (is_other_layout and len(x) and min(x.shape[1:]) > 1):  # an axis of length 1 can have any stride

@@ -8,8 +8,8 @@ import inspect
 import os
 import sys
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -106,7 +106,8 @@ def kernel_module() -> Any:
     whole = binding.parse_assembly("")
     for kernel in KERNELS:
         signature = numba.void(*[numba.int64] * len(inspect.signature(kernel).parameters))
-        function = numba.cfunc(signature, error_model="numpy")(kernel)
+        with _interruptible():
+            function = numba.cfunc(signature, error_model="numpy")(kernel)
         module = binding.parse_assembly(function.inspect_llvm())
         for defined in module.functions:
             if defined.name == function.native_name:
@@ -120,6 +121,19 @@ def kernel_module() -> Any:
     passes.add_global_dead_code_eliminate_pass()
     passes.run(whole, binding.create_pass_builder(_machine(), binding.create_pipeline_tuning_options()))
     return whole
+
+
+@contextmanager
+def _interruptible() -> Iterator[None]:
+    """LLVM calls back into Python, and a Ctrl-C that arrives there cannot be raised until afterwards."""
+    usual, interruptions = sys.unraisablehook, []
+    sys.unraisablehook = lambda lost: interruptions.append(lost) if lost.exc_type is KeyboardInterrupt else usual(lost)
+    try:
+        yield
+    finally:
+        sys.unraisablehook = usual
+        if interruptions:
+            raise KeyboardInterrupt
 
 
 def _link(code: bytes) -> dict[Kernel, int]:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 from vggnet.architecture import Shape
-from vggnet.engine.cpu.target import LANES
+from vggnet.engine.cpu.target import LANES, PANEL
 
 
 class Map(NamedTuple):
@@ -132,6 +132,7 @@ class Arranging(NamedTuple):
     input_panel_stride: int
     taps: int = 1
     tap_stride: int = 0
+    width: int = PANEL  # of a packed panel
     unpacks: int = 0  # whether `plain` is the one that is written
 
 

@@ -12,7 +12,6 @@ from vggnet.engine.cpu.convolutions import add_input_gradient, add_weight_gradie
 from vggnet.engine.cpu.jobs import (
     NO_FINISH,
     NO_MAP,
-    Arranging,
     Channelwise,
     Finish,
     Map,
@@ -27,6 +26,7 @@ from vggnet.engine.cpu.packing import aligned, new_maps, padded_channels
 from vggnet.engine.cpu.program import Program
 from vggnet.engine.cpu.tape import winners_room
 from vggnet.engine.cpu.target import LANES, PANEL
+from vggnet.engine.cpu.weights import add_arranging, without_gaps
 from vggnet.weights import Floats
 
 KERNEL, PADDING = 3, 1
@@ -36,7 +36,7 @@ SUMMED_PIXELS = 1024
 
 def convolve(x: Floats, weight: Floats, bias: ArrayLike, relu: bool, threads: int) -> Floats:
     y = new_maps(len(x), Shape(len(weight), *x.shape[2:]))
-    _convolve(threads, x, _dense(weight), y, _per_channel(len(weight), PANEL, 1, bias), relu)
+    _convolve(threads, x, without_gaps(weight), y, _per_channel(len(weight), PANEL, 1, bias), relu)
     return y
 
 
@@ -44,7 +44,7 @@ def convolution_gradients(
     given: Floats, x: Floats, weight: Floats, for_x: bool, for_weight: bool, threads: int
 ) -> tuple[Floats, Floats]:
     """Those of `x` and of `weight`, which has the weight's layout. One that is not asked for is empty."""
-    weight = _dense(weight)
+    weight = without_gaps(weight)
     of_x = new_maps(len(x) * for_x, Shape(*x.shape[1:]))
     of_weight = np.empty_like(weight[: len(weight) * for_weight])
     _convolution_gradients(threads, given, x, weight, of_x, of_weight)
@@ -98,20 +98,9 @@ def _per_channel(channels: int, step: int, *rows: ArrayLike) -> Floats:
     return table
 
 
-def _dense(weight: Floats) -> Floats:
-    return weight if weight.transpose(0, 2, 3, 1).flags.c_contiguous else np.ascontiguousarray(weight)
-
-
-def _arranging(weight: Map, packed: int) -> Arranging:
-    outputs, inputs, taps = weight.images, weight.channels, KERNEL**2
-    if weight.channel_stride == 1:
-        return Arranging(weight.address, packed, outputs, inputs * taps, inputs, PANEL, taps, inputs)
-    return Arranging(weight.address, packed, outputs, inputs * taps, inputs * taps, PANEL)
-
-
 def _packed(program: Program, weight: Map) -> int:
     packed = program.room("weights", padded_channels(None, weight.images) * weight.channels * KERNEL**2)
-    program.add(layout.arrange_weights, _arranging(weight, packed), pieces(weight.images, PANEL))
+    add_arranging(program, weight, packed)
     return packed
 
 
@@ -141,8 +130,7 @@ def _convolution_gradients(program: Program, given: Map, x: Map, weight: Map, of
         add_input_gradient(program, Winograd(of_x, given, NO_FINISH, _packed(program, weight), KERNEL, PADDING))
     if of_weight.images:
         packed = add_weight_gradient(program, Winograd(_vectors(program, x), given, NO_FINISH, 0, KERNEL, PADDING))
-        job = _arranging(of_weight, packed)._replace(unpacks=True)
-        program.add(layout.arrange_weights, job, pieces(weight.images, PANEL))
+        add_arranging(program, of_weight, packed, unpacks=True)
 
 
 @planned

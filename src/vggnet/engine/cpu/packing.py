@@ -1,4 +1,4 @@
-"""Which kernel a convolution gets, and its weights in the order in which that kernel reads them."""
+"""Which kernel a convolution gets, and the memory that kernels read and write."""
 
 from math import ceil, gcd, prod
 
@@ -62,37 +62,6 @@ def new_maps(images: int, shape: Shape, conv: Conv | None = None) -> Floats:
     """Uninitialised (N, C, H, W), stored channels last with that room."""
     room = aligned(images, shape.height, shape.width, padded_channels(conv, shape.channels))
     return room[..., : shape.channels].transpose(0, 3, 1, 2)
-
-
-def pack(conv: Conv, weight: Floats) -> Floats:
-    """A copy as [panel][input channel][row][column][output channel], with the last panel filled up with zeros.
-
-    The input channels are those of the panel's bundle, and zeros keep its groups apart.
-    """
-    together = conv.groups // bundle_count(conv, weight.shape[1] * conv.groups)
-    if together > 1:
-        own, weight = weight, np.zeros((len(weight), together * weight.shape[1], *weight.shape[2:]), np.float32)
-        weight.reshape(len(own), together, *own.shape[1:])[_own_groups(conv, together)] = own
-    width = panel_width(conv)
-    whole, rest = divmod(conv.channels, width)
-    packed = aligned(whole + (rest > 0), *weight.shape[1:], width)
-    panels = np.moveaxis(packed, -1, 1)
-    panels[:whole] = weight[: whole * width].reshape(whole, width, *weight.shape[1:])
-    panels[whole:] = 0
-    panels[whole:, :rest] = weight[whole * width :]
-    return packed
-
-
-def unpack(conv: Conv, packed: Floats, inputs: int) -> Floats:
-    together = conv.groups // bundle_count(conv, inputs)
-    weight = np.moveaxis(packed, -1, 1).reshape(-1, together, inputs // conv.groups, conv.kernel, conv.kernel)
-    return np.ascontiguousarray(weight[_own_groups(conv, together)])
-
-
-def _own_groups(conv: Conv, together: int) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-    """Each filter, and its group's place among those that are `together` in a bundle."""
-    filters = np.arange(conv.channels)
-    return filters, filters // (conv.channels // conv.groups) % together
 
 
 def panel_width(conv: Conv | None) -> int:

@@ -49,20 +49,24 @@ def swap_layout(address: int, task: int, scratch: int) -> None:
 
 
 def arrange_weights(address: int, task: int, scratch: int) -> None:
-    """Transpose weights into the order in which Winograd's kernel reads them, or back. A task is one panel."""
+    """Transpose weights into the order in which the kernels read them, or back. A task is one packed panel."""
     job = read(Arranging, address)
-    width, row = min(PANEL, job.outputs - task * PANEL), job.taps * PANEL
+    outputs, row = min(job.width, job.outputs - task * job.width), job.taps * job.width
     for first in range(0, job.inputs, PANEL):
-        depth, square = min(PANEL, job.inputs - first), job.packed + (task * job.inputs + first) * row
-        start = job.plain + task * PANEL * job.output_stride + first // PANEL * job.input_panel_stride
-        if width < PANEL and not job.unpacks:
-            fill(square, depth * row, 0.0)
-        for tap in range(job.taps):
-            plain, packed = start + tap * job.tap_stride, square + tap * PANEL
-            if job.unpacks:
-                transpose(packed, row, plain, job.output_stride, depth, width, 0)
-            else:
-                transpose(plain, job.output_stride, packed, row, width, depth, job.input_panel_stride)
+        depth, block = min(PANEL, job.inputs - first), job.packed + (task * job.inputs + first) * row
+        if outputs < job.width and not job.unpacks:
+            fill(block, depth * row, 0.0)
+        for output in range(0, outputs, PANEL):
+            start = (
+                job.plain + (task * job.width + output) * job.output_stride + first // PANEL * job.input_panel_stride
+            )
+            width = min(PANEL, outputs - output)
+            for tap in range(job.taps):
+                plain, packed = start + tap * job.tap_stride, block + tap * job.width + output
+                if job.unpacks:
+                    transpose(packed, row, plain, job.output_stride, depth, width, 0)
+                else:
+                    transpose(plain, job.output_stride, packed, row, width, depth, job.input_panel_stride)
 
 
 @helper

@@ -78,7 +78,7 @@ def convolve_sparse(address: int, task: int, scratch: int) -> None:
                     index = ((places[4 * i] * source.height + y) * source.width + x) * parts + part
                     places[4 * i + 3] = job.lists + index * list_size(source.channels)
                 if target.images > FEW_IMAGES or count > FEW_POSITIONS:
-                    for channel in range(i, SPARSE_DEPTH, count):
+                    for channel in range(SPARSE_DEPTH * i // count, SPARSE_DEPTH * (i + 1) // count):
                         fetch_wide_panel(coming + channel * taps * job.width, gap)
                 elif places[4 * i + 3]:
                     _fetch_listed(places[4 * i + 3], coming, gap)

@@ -3,6 +3,7 @@
 from vggnet.engine.cpu.kernels.memory import call, helper, increase, longs, observe, share
 from vggnet.engine.cpu.target import LINE
 
+NO_PART = -1
 SPINS = 2000
 """Looks at a counter, a few microseconds' worth, before a waiting thread offers its core to others."""
 
@@ -19,13 +20,14 @@ def work(
     for index in range(count):
         step, finished = steps + index * stride, counters + index * (seats + 1) * LINE
         kernel, tasks, done = longs(step)[0], longs(step)[1], 0
-        longs(scratch)[0] = -1
         for other in range(seat, seat + seats):
             first, length = share(tasks, seats, other % seats)
             claimed = finished + (1 + other % seats) * LINE
             while observe(claimed) < length:  # only looking leaves the counter in its owner's cache
                 task = increase(claimed, 1)
                 if task < length:
+                    if not done:  # only now, since without a task the scratch may already belong to another run
+                        longs(scratch)[0] = NO_PART
                     call(kernel, (step + 4, first + task, scratch))
                     done += 1
         increase(finished, done)
