@@ -140,7 +140,9 @@ def describe():
 def export():
     import torch
 
-    return lambda file: torch.onnx.export(timm_model(), (torch.rand(1, 3, 224, 224),), file, verbose=False)
+    return lambda file: torch.onnx.export(
+        timm_model(), (torch.rand(1, 3, 224, 224),), file, verbose=False, external_data=False
+    )
 
 
 if __name__ == "__main__":

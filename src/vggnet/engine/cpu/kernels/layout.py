@@ -10,6 +10,8 @@ from vggnet.engine.cpu.kernels.simd import Int, Pointer, loop, routine, transpos
 from vggnet.engine.cpu.target import LANES, PANEL
 
 TRANSPOSED_PIXELS = 1024
+AHEAD = 48
+"""Pixels by which fetching runs ahead of transposing."""
 
 
 def pointwise(address: int, task: int, scratch: int) -> None:
@@ -43,7 +45,9 @@ def swap_layout(address: int, task: int, scratch: int) -> None:
             else:
                 source_row, target_row, rows, columns = source.channel_stride, target.pixel_stride, depth, length
             if rows == columns == LANES:
-                _transpose_vectors(start, source_row, end, target_row)
+                _transpose_vectors(
+                    start, source_row, end, target_row, AHEAD * source.pixel_stride, AHEAD * target.pixel_stride
+                )
             else:
                 transpose(start, source_row, end, target_row, rows, columns, 0)
 
@@ -90,6 +94,11 @@ def _transpose_square(source: Pointer, source_row: Int, target: Pointer, target_
 
 
 @routine
-def _transpose_vectors(source: Pointer, source_row: Int, target: Pointer, target_row: Int) -> None:
+def _transpose_vectors(
+    source: Pointer, source_row: Int, target: Pointer, target_row: Int, source_ahead: Int, target_ahead: Int
+) -> None:
+    for row in range(LANES):
+        (source + source_row * row).prefetch(source_ahead, level=2)
+        (target + target_row * row).prefetch(target_ahead, level=2)
     for column, values in enumerate(transposed([(source + source_row * row)[0] for row in range(LANES)])):
         (target + target_row * column)[0] = values
