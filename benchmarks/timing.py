@@ -34,11 +34,11 @@ def take_turns(calls, rounds, warm=False):
 
 
 def race(name, ours, peers):
-    """Print a row with the quickest of the peers. Where a round takes long, one must do."""
+    """Print a row with the quickest of the peers."""
     calls = {"vggnet": ours} | peers
     seconds = {name: seconds_of(call, 0) for name, call in calls.items()}
-    if rounds := min(MOST_ROUNDS, int(RACE_SECONDS / sum(seconds.values()))):
-        seconds = take_turns(calls, rounds, warm=min(seconds.values()) > LONG_SECONDS)
+    rounds = min(MOST_ROUNDS, max(1, int(RACE_SECONDS / sum(seconds.values()))))
+    seconds = take_turns(calls, rounds, warm=min(seconds.values()) > LONG_SECONDS)
     mine, best = seconds.pop("vggnet"), min(seconds, key=seconds.get)
     row(name, f"{mine:.3g}", best, f"{seconds[best]:.3g}", f"{seconds[best] / mine:.2f}")
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from vggnet.engine import runner
-from vggnet.engine.cpu import live, packing, program, weights
+from vggnet.engine.cpu import arrays, live, packing, program
 
 BAND = 4096
 MARK = np.float32("nan").view(np.int32) + 12345
@@ -27,7 +27,7 @@ def guarded():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(program, "borrowed", borrowed)
-        for module in (runner, packing, live, weights):
+        for module in (runner, arrays, live, packing):
             patch.setattr(module, "aligned", allocate)
         yield
     assert all((room[:BAND] == MARK).all() and (room[-BAND:] == MARK).all() for room in rooms)

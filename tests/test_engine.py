@@ -31,6 +31,10 @@ from vggnet.engine import Engine
 from vggnet.engine.cpu import forward, program, toom_cook
 
 
+def scores(engine, x, threads=None):
+    return engine.activations(x, ["fc8"], threads=threads)["fc8"].mean(axis=(2, 3))
+
+
 def pinned(net, values):
     """The float64 network, made to give these values. Its ReLUs and winners are then those of the engine."""
     net = in_float64(net)
@@ -208,9 +212,9 @@ def test_any_two_convolutions_in_bands(size, kernel, padding, pool):
 def test_batch_size_and_threads_never_change_a_result():
     engine = Engine(random_net(width=0.25, size=64).to_model())
     x = torch.rand(300, 3, 64, 64).numpy()
-    whole = engine.scores(x, threads=2)
+    whole = scores(engine, x, threads=2)
     for start, stop, threads in [(0, 1, 1), (1, 8, 5), (250, 300, 40)]:
-        np.testing.assert_array_equal(engine.scores(x[start:stop], threads=threads), whole[start:stop])
+        np.testing.assert_array_equal(scores(engine, x[start:stop], threads=threads), whole[start:stop])
 
 
 @pytest.mark.parametrize(
@@ -227,7 +231,7 @@ def test_batch_size_and_threads_never_change_a_result():
 def test_any_strides(arrange):
     net = random_net(width=0.1, size=32)
     x = arrange(torch.rand(3, 3, 70, 41).numpy())
-    assert relative_error(Engine(net.to_model()).scores(x), net(torch.from_numpy(x.copy()))) < 2e-5
+    assert relative_error(scores(Engine(net.to_model()), x), net(torch.from_numpy(x.copy()))) < 2e-5
 
 
 @pytest.mark.parametrize("name", ["vgg11_lrn", "vgg16_c_bn"])
@@ -255,9 +259,18 @@ def test_a_thread_that_comes_too_late_touches_nothing(monkeypatch):
 
     monkeypatch.setattr(program, "get_help", late.append)
     monkeypatch.setattr(program, "borrowed", borrowed)
-    engine.scores(x, threads=3)
+    scores(engine, x, threads=3)
     for buffer in lent:
         buffer.fill(7)
     for work in late:
         work()
     assert len(late) == 2 and all((buffer == 7).all() for buffer in lent)
+
+
+@pytest.mark.parametrize("size", [(21, 21), (32, 32), (28, 35), (63, 70), (4, 3)])
+def test_recording_never_changes_a_result(size):
+    """A loss records for its picture and not for its target, and must find them equal."""
+    net = random_net(Architecture("two", (Conv("a", channels=96), Conv("b", channels=128), MaxPool("pool"))))
+    engine, x = Engine(net.to_model()), torch.rand(2, 3, *size).numpy()
+    plain, recorded = (engine.run(engine.route(x.shape, ("pool",), None, records), x)[0] for records in (False, True))
+    np.testing.assert_array_equal(plain["pool"], recorded["pool"])

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from vggnet.architecture import MaxPool, Shape
 from vggnet.engine.cpu import live
-from vggnet.engine.cpu.packing import new_maps
-from vggnet.frozen.backends import fake_maps
+from vggnet.engine.cpu.arrays import new_maps
+from vggnet.frozen.cpu import fake_maps
+from vggnet.frozen.openmp import pytorchs_threads
 from vggnet.frozen.operators import define
 
 Pair = tuple[Tensor, Tensor]
@@ -23,9 +24,8 @@ def _array(value: object) -> object:
 
 def _call(layer: Callable[..., Any], *arguments: object, **factors: object) -> Any:
     """Tensors go in as arrays, and arrays come out as tensors."""
-    result = layer(
-        *map(_array, arguments), torch.get_num_threads(), **{name: _array(factors[name]) for name in factors}
-    )
+    with pytorchs_threads() as threads:
+        result = layer(*map(_array, arguments), threads, **{name: _array(factors[name]) for name in factors})
     return tuple(map(torch.from_numpy, result)) if isinstance(result, tuple) else torch.from_numpy(result)
 
 
@@ -64,6 +64,7 @@ def _convolve_backward(given: Tensor, x: Tensor, weight: Tensor, for_x: bool, fo
 
 
 def _fake_convolve_backward(given: Tensor, x: Tensor, weight: Tensor, for_x: bool, for_weight: bool) -> Pair:
+    weight = weight if weight.is_contiguous(memory_format=torch.channels_last) else weight.contiguous()
     return _fake_like(x if for_x else x[:0]), torch.empty_like(weight if for_weight else weight[:0])
 
 

@@ -1,4 +1,4 @@
-"""The calls that the engine offers: scores, the score map, named activations and their gradient."""
+"""The engine's calls on arrays: named activations and their gradient."""
 
 import hashlib
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from vggnet.architecture import BatchNorm, Conv
+from vggnet.engine.cpu.arrays import aligned, new_maps, readable
 from vggnet.engine.cpu.backward import Backward
 from vggnet.engine.cpu.forward import Forward
-from vggnet.engine.cpu.packing import absorbs, aligned, new_maps, readable
+from vggnet.engine.cpu.packing import pack, unpack
+from vggnet.engine.cpu.panels import absorbs
 from vggnet.engine.cpu.tape import tape_length
-from vggnet.engine.cpu.weights import pack, unpack
 from vggnet.engine.route import Route, Router
 from vggnet.engine.stages import fuse
 from vggnet.protocols import Pixels
@@ -50,15 +51,6 @@ class Engine:
         }
         self._route = Router(self.architecture, self.convention, absorbs)
         self._plan = lru_cache(MOST_PLANS)(partial(_plan, self._tensors))
-
-    def scores(self, x: Floats, *, threads: int | None = None) -> Floats:
-        """(N, classes) before softmax: the score map's mean."""
-        scores: Floats = self.score_map(x, threads=threads).mean(axis=(2, 3))
-        return scores
-
-    def score_map(self, x: Floats, *, threads: int | None = None) -> Floats:
-        name = self.architecture.score_layer
-        return self.activations(x, [name], threads=threads)[name][:, : self.architecture.class_count]
 
     def activations(
         self, x: Floats, names: Iterable[str], *, after: str | None = None, threads: int | None = None
@@ -142,7 +134,7 @@ class Engine:
         return Model(self.architecture, tensors, self.convention, self.labels, self.protocol)
 
     def fingerprint(self) -> str:
-        """A hash of everything in the model that decides a result."""
+        """A hash of everything in the model that decides a result, as this processor packs it."""
         digest = hashlib.sha256(repr((self.architecture, self.convention, self.labels)).encode())
         for key in sorted(self._tensors):
             digest.update(self._tensors[key].data)

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from vggnet.architecture import Shape
 from vggnet.engine.cpu import live
-from vggnet.engine.cpu.packing import aligned, new_maps
-from vggnet.frozen.backends import fake_maps, suits_engine
+from vggnet.engine.cpu.arrays import aligned, new_maps
+from vggnet.frozen.backends import suits_engine
+from vggnet.frozen.cpu import fake_maps
 from vggnet.frozen.openmp import pytorchs_threads
 from vggnet.frozen.operators import define
 

@@ -15,7 +15,7 @@ MEND = "use a smaller scale, or the device cpu"
 
 
 class OnDevice(Engine):
-    """In float32, or under autocast in its type."""
+    """The two calls through which tasks run a network are the GPU's: in float32, or under autocast in its type."""
 
     def __init__(self, model: Model, device: str) -> None:
         self._device = find_device(device)

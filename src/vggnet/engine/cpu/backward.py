@@ -10,7 +10,7 @@ from vggnet.engine.cpu.convolutions import add_input_gradient, constant_finish
 from vggnet.engine.cpu.jobs import NO_FINISH, Direct, Map, Signs, Winograd
 from vggnet.engine.cpu.kernels import direct, lrn, pooling, signs
 from vggnet.engine.cpu.kernels.memory import pieces
-from vggnet.engine.cpu.packing import is_dense, padded_channels
+from vggnet.engine.cpu.panels import has_narrow_panels, padded_channels
 from vggnet.engine.cpu.planner import Planner
 from vggnet.engine.cpu.program import Program
 from vggnet.engine.cpu.tape import Kept
@@ -88,7 +88,7 @@ class Backward(Planner):
 
     def _stage(self, index: int, source: Map, target: Map, kept: Kept, adds: bool) -> None:
         stage = self.route.stages[index]
-        if (conv := stage.conv) and is_dense(conv):
+        if (conv := stage.conv) and has_narrow_panels(conv):
             target = self._with_skipped(conv, source, target) if conv.stride == 2 else target
             for taken, given, weights, _ in self.bundles(stage, source, target):
                 add_input_gradient(self.program, Winograd(taken, given, NO_FINISH, weights, conv.kernel, conv.padding))

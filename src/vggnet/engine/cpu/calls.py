@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from vggnet.engine.cpu.arrays import readable
 from vggnet.engine.cpu.jobs import Map
-from vggnet.engine.cpu.packing import readable
 from vggnet.engine.cpu.program import Program
 
 

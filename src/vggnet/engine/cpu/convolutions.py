@@ -1,7 +1,7 @@
 """How a convolution is cut into tiles and tasks.
 
-Each sum is added up in a fixed order, so the number of threads never changes a result. In a forward pass the batch size
-does not either, since the tile then depends on the layer and the map alone.
+Each sum is added up in a fixed order, so the number of threads changes only the weights' gradient. The batch size
+changes only gradients, since in a forward pass the tile depends on the layer and the map alone.
 """
 
 from math import gcd, prod
@@ -13,7 +13,7 @@ from vggnet.architecture import Conv, Shape
 from vggnet.engine.cpu.jobs import Arranging, Finish, Map, Pointwise, Sparse, Strided, WeightGradient, Winograd
 from vggnet.engine.cpu.kernels import layout, sparse, strided, weight_gradient, winograd
 from vggnet.engine.cpu.kernels.memory import pieces, share
-from vggnet.engine.cpu.packing import panel_width
+from vggnet.engine.cpu.panels import panel_width
 from vggnet.engine.cpu.program import Program
 from vggnet.engine.cpu.target import DEPTH, PANEL, ROWS, WIDE_PANEL
 from vggnet.engine.cpu.toom_cook import TILES
@@ -21,6 +21,7 @@ from vggnet.engine.cpu.toom_cook import TILES
 # What transforming one value costs, counted in multiply-adds.
 WEIGHT_TRANSFORM_COST = 4
 MAP_TRANSFORM_COST = 8
+POOL_COST = 16  # of writing one, and reading it again
 COPY_COST = 30  # of an input that another thread has written, and that it transforms too
 
 LARGEST_TILE, LARGEST_GRADIENT_TILE = 7, 8
@@ -46,20 +47,27 @@ MOST_SPARSE_SUMS = 32_768
 
 
 def tiled(job: Winograd, is_gradient: bool = False) -> Winograd:
-    """The job with the cheapest tile that is precise enough."""
-
-    def with_tile(tile: int) -> Winograd:
-        cell = 2 if job.pool and tile % 2 else 1
-        across, down = (pieces(side << job.pool, tile * cell) for side in (job.target.width, job.target.height))
-        cells = job.source.images * down * across
-        return job._replace(tile=tile, cell=cell, cells_across=across, cells_down=down, cells=cells)
-
+    """The job with the cheapest tile that is precise enough. A pool has no say, so that it changes no value."""
+    height, width = (side + 2 * job.padding - job.kernel + 1 for side in (job.source.height, job.source.width))
+    unpooled = job._replace(pool=False, target=job.target._replace(height=height, width=width))
     # On a picture's three channels the time goes into writing the outputs, so a large tile would add only error.
     largest = LARGEST_GRADIENT_TILE if is_gradient else LARGEST_TILE if job.source.channels > 3 else 4
     # A tile of 2 wins on a 4x4 map only for a lone image, and by little. In a batch it takes nearly twice as long.
-    smallest = 2 if max(job.target.width, job.target.height) << job.pool <= 2 else 4
-    choices = [with_tile(tile) for tile in TILES[job.kernel] if smallest <= tile <= largest]
-    return min(choices, key=lambda choice: _cost(choice, job.source.images if is_gradient else 1))
+    smallest = 2 if max(height, width) <= 2 else 4
+    choices = [_with_tile(unpooled, tile) for tile in TILES[job.kernel] if smallest <= tile <= largest]
+    return _with_tile(job, min(choices, key=lambda choice: _cost(choice, job.source.images if is_gradient else 1)).tile)
+
+
+def _with_tile(job: Winograd, tile: int) -> Winograd:
+    cell = 2 if job.pool and tile % 2 else 1
+    across, down = (pieces(side << job.pool, tile * cell) for side in (job.target.width, job.target.height))
+    cells = job.source.images * down * across
+    return job._replace(tile=tile, cell=cell, cells_across=across, cells_down=down, cells=cells)
+
+
+def pools_cheaply(pooled: Winograd, unpooled: Winograd) -> bool:
+    """Whether the tiles that fill up its cells cost less than a pool of its own would."""
+    return _cost(pooled, 1) <= _cost(unpooled, 1) + POOL_COST * prod(unpooled.target.shape)
 
 
 def add_winograd(program: Program, job: Winograd) -> None:
@@ -69,7 +77,7 @@ def add_winograd(program: Program, job: Winograd) -> None:
     shares = threads > MOST_THREADS_WITH_COPIES
 
     def convolve(part: Winograd, tasks: int) -> None:
-        program.add(winograd.convolve, part, tasks, winograd.scratch_parts(part)[-1])
+        program.add(winograd.convolve, part, tasks, winograd.scratch_size(part))
 
     if tiles > target.channels and products * source.channels * target.channels <= MOST_KEPT_WEIGHTS:
         block = max(FEWEST_BLOCK_TILES, BLOCK_FLOATS // (products * max(DEPTH, source.channels)) // ROWS * ROWS)

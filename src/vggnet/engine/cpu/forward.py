@@ -7,11 +7,11 @@ from math import prod
 import numpy as np
 
 from vggnet.architecture import Conv, GlobalPool, L2Pool, MaxPool, Pool
-from vggnet.engine.cpu.convolutions import add_sparse, add_strided, add_winograd, constant_finish, tiled
+from vggnet.engine.cpu.convolutions import add_sparse, add_strided, add_winograd, constant_finish, pools_cheaply, tiled
 from vggnet.engine.cpu.jobs import Finish, Map, Signs, Winograd
 from vggnet.engine.cpu.kernels import lrn, pooling, signs
 from vggnet.engine.cpu.kernels.memory import pieces, share
-from vggnet.engine.cpu.packing import is_dense, padded_channels, uses_winograd
+from vggnet.engine.cpu.panels import has_narrow_panels, padded_channels, suits_winograd
 from vggnet.engine.cpu.planner import Planner
 from vggnet.engine.cpu.program import Program
 from vggnet.engine.cpu.tape import Kept
@@ -71,14 +71,15 @@ class Forward(Planner):
     def _suits_bands(self, index: int) -> bool:
         first, second = self.route.stages[index : index + 2]
         convs = first.conv, second.conv
-        convolves = all(conv and uses_winograd(conv) and conv.groups == 1 for conv in convs)
+        convolves = all(conv and suits_winograd(conv) and conv.groups == 1 for conv in convs)
         return convolves and not first.pool and prod(self.route.shapes[index + 1]) >= SMALLEST_BANDED_MAP
 
     def _two_in_bands(self, index: int, source: Map, target: Map, kept: Kept) -> None:
         """Two convolutions, some rows at a time, so that the map between them is never whole."""
         shape = self.route.shapes[index + 1]
         between = Map.dense(0, 1, shape, padded_channels(None, shape.channels))
-        (first,), (second,) = self._winograd(index, source, between), self._winograd(index + 1, between, target)
+        (first,) = self._winograd(index, source, between, pools=False)
+        (second,) = self._winograd(index + 1, between, target, pools=self.route.stages[index + 1].pool is not None)
         bands, side = min(second.cells_down, max(4, second.cells_down // BAND_CELLS)), second.tile * second.cell
         for band in range(bands):
             start, count = share(second.cells_down, bands, band)
@@ -94,24 +95,38 @@ class Forward(Planner):
                 self.program.add(signs.note_signs, job, rows)
             add_winograd(self.program, second._replace(source=shifted).rows_of_cells(start, count))
 
-    def _winograd(self, index: int, source: Map, target: Map) -> Iterator[Winograd]:
+    def _winograd(self, index: int, source: Map, target: Map, pools: bool) -> Iterator[Winograd]:
         stage, finish = self.route.stages[index], self._finishes[index]
         assert stage.conv
-        kernel, padding, pools = stage.conv.kernel, stage.conv.padding, stage.pool is not None
+        kernel, padding = stage.conv.kernel, stage.conv.padding
         for taken, given, weights, first in self.bundles(stage, source, target):
             yield tiled(Winograd(taken, given, finish.from_channel(first), weights, kernel, padding, pools))
 
+    def _convolve(self, index: int, conv: Conv, source: Map, target: Map, pools: bool = False) -> None:
+        if suits_winograd(conv) and not _is_tiny(conv, source):
+            for job in self._winograd(index, source, target, pools):
+                add_winograd(self.program, job)
+            return
+        add = add_strided if has_narrow_panels(conv) and conv.stride > 1 else add_sparse
+        for taken, given, weights, first in self.bundles(self.route.stages[index], source, target):
+            add(self.program, conv, weights, taken, given, self._finishes[index].from_channel(first))
+
+    def _convolve_and_pool(self, index: int, conv: Conv, pool: MaxPool, source: Map, target: Map) -> None:
+        shape = conv.output(source.shape)
+        unpooled = Map.dense(0, source.images, shape, padded_channels(conv, shape.channels))
+        together, apart = (next(self._winograd(index, source, maps, maps is target)) for maps in (target, unpooled))
+        if pools_cheaply(together, apart) and not _is_tiny(conv, source):
+            return self._convolve(index, conv, source, target, pools=True)
+        unpooled = self.program.new_map(self.program.room("unpooled", 0), source.images, shape, unpooled.pixel_stride)
+        self._convolve(index, conv, source, unpooled)
+        self._pool(pool, unpooled, target, Kept())
+
     def _stage(self, index: int, source: Map, target: Map, kept: Kept) -> None:
         stage, finish = self.route.stages[index], self._finishes[index]
-        if stage.conv and self._is_tiny(stage.conv, source):
-            self._sparse(index, source, target)
-        elif stage.conv and uses_winograd(stage.conv):
-            for convolution in self._winograd(index, source, target):
-                add_winograd(self.program, convolution)
+        if stage.conv and isinstance(stage.pool, MaxPool):
+            self._convolve_and_pool(index, stage.conv, stage.pool, source, target)
         elif stage.conv:
-            add = add_strided if is_dense(stage.conv) else add_sparse
-            for taken, given, weights, first in self.bundles(stage, source, target):
-                add(self.program, stage.conv, weights, taken, given, finish.from_channel(first))
+            self._convolve(index, stage.conv, source, target)
         elif stage.pool:
             self._pool(stage.pool, source, target, kept)
         elif stage.lrn:
@@ -119,22 +134,6 @@ class Forward(Planner):
             self.program.add(lrn.normalise, job, target.rows, lrn.scratch_size(job))
         else:
             self.pointwise(source, target, finish)
-
-    @staticmethod
-    def _is_tiny(conv: Conv, source: Map) -> bool:
-        has_wide_panels = conv.groups == 1 and conv.channels % WIDE_PANEL == 0
-        return uses_winograd(conv) and has_wide_panels and source.height * source.width <= LARGEST_SPARSE_MAP
-
-    def _sparse(self, index: int, source: Map, target: Map) -> None:
-        stage = self.route.stages[index]
-        assert stage.conv
-        shape, ((_, _, weights, _),) = stage.conv.output(source.shape), self.bundles(stage, source, target)
-        unpooled = target
-        if stage.pool:
-            unpooled = self.program.new_map(self.program.room("unpooled", 0), source.images, shape, shape.channels)
-        add_sparse(self.program, stage.conv, weights, source, unpooled, self._finishes[index])
-        if stage.pool:
-            self._pool(stage.pool, unpooled, target, Kept())
 
     def _pool(self, pool: Pool | GlobalPool, source: Map, target: Map, kept: Kept) -> None:
         job = self.pooling(pool, source, target, kept)
@@ -160,3 +159,8 @@ class Forward(Planner):
             constant_finish(self.program, shape.channels, *self.folded(stage), stage.relu is not None)
             for stage, shape in stages
         ]
+
+
+def _is_tiny(conv: Conv, source: Map) -> bool:
+    has_wide_panels = conv.groups == 1 and conv.channels % WIDE_PANEL == 0
+    return has_wide_panels and source.height * source.width <= LARGEST_SPARSE_MAP

@@ -117,7 +117,7 @@ class Normalisation(NamedTuple):
 class Direct(NamedTuple):
     source: Map
     target: Map
-    weights: int  # as for Sparse
+    weights: int  # as for Sparse, with wide panels
     kernel: int
     stride: int
     padding: int
@@ -217,4 +217,4 @@ class Sparse(NamedTuple):
     stride: int
     padding: int
     blocks: int  # a task takes one of this many shares of the output positions, and one panel
-    lists: int  # [image][y][x][channel block][LIST]: a count, then pairs of a weight offset and a value
+    lists: int  # [image][y][x][channel block]: a count, then pairs of a weight offset and a value

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from vggnet.architecture import MaxPool, Shape
+from vggnet.engine.cpu.arrays import aligned, new_maps
 from vggnet.engine.cpu.calls import planned
 from vggnet.engine.cpu.convolutions import add_input_gradient, add_weight_gradient, add_winograd, constant_finish, tiled
 from vggnet.engine.cpu.jobs import (
@@ -22,11 +23,11 @@ from vggnet.engine.cpu.jobs import (
 )
 from vggnet.engine.cpu.kernels import channelwise, layout, pooling
 from vggnet.engine.cpu.kernels.memory import pieces
-from vggnet.engine.cpu.packing import aligned, new_maps, padded_channels
+from vggnet.engine.cpu.packing import add_arranging, without_gaps
+from vggnet.engine.cpu.panels import padded_channels
 from vggnet.engine.cpu.program import Program
 from vggnet.engine.cpu.tape import winners_room
 from vggnet.engine.cpu.target import LANES, PANEL
-from vggnet.engine.cpu.weights import add_arranging, without_gaps
 from vggnet.weights import Floats
 
 KERNEL, PADDING = 3, 1

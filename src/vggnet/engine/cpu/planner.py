@@ -11,7 +11,7 @@ from vggnet.engine.cpu import tape
 from vggnet.engine.cpu.convolutions import constant_finish
 from vggnet.engine.cpu.jobs import NO_MAP, Finish, Map, Normalisation, Pointwise, Pooling
 from vggnet.engine.cpu.kernels import layout
-from vggnet.engine.cpu.packing import bundle_count
+from vggnet.engine.cpu.panels import bundle_count
 from vggnet.engine.cpu.program import Program
 from vggnet.engine.cpu.tape import Kept
 from vggnet.engine.route import Route

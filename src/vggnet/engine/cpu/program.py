@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vggnet.architecture import Shape
+from vggnet.engine.cpu.arrays import address, aligned
 from vggnet.engine.cpu.compiler import Kernel, compiled
 from vggnet.engine.cpu.jobs import Map
 from vggnet.engine.cpu.kernels.worker import take_a_seat, work
-from vggnet.engine.cpu.packing import address, aligned
 from vggnet.engine.cpu.target import LANES, LINE
 from vggnet.engine.cpu.workspace import borrowed
 from vggnet.threads import get_help, lent_team

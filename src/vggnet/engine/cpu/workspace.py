@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
 
+from vggnet.engine.cpu.arrays import aligned
 from vggnet.engine.cpu.kernels.memory import pieces
-from vggnet.engine.cpu.packing import aligned
 from vggnet.engine.cpu.target import LINE
 from vggnet.weights import Floats
 

@@ -46,14 +46,18 @@ def panel_size(job: Winograd) -> int:
 
 
 @helper
-def scratch_parts(job: Winograd) -> tuple[int, int, int, int, int]:
+def scratch_parts(job: Winograd, scratch: int) -> tuple[int, int, int, int, int]:
     """Where they start: some rows of weights, the sums as [product][tile][PANEL], inputs, all weights, and the end."""
     cells = pieces(job.cells, job.blocks)
-    sums = LINE + WEIGHT_ROWS * span_of(job) * WEIGHT_PLANE
+    sums = scratch + LINE + WEIGHT_ROWS * span_of(job) * WEIGHT_PLANE
     inputs = sums + span_of(job) ** 2 * plane_size(cells * job.cell**2 * PANEL)
     weights = inputs + inputs_size(job, cells) * (job.keeps_weights or not job.shared)
     end = weights + pieces(job.target.channels, PANEL) * panel_size(job) * (job.keeps_weights and not job.shared)
-    return LINE, sums, inputs, weights, end
+    return scratch + LINE, sums, inputs, weights, end
+
+
+def scratch_size(job: Winograd) -> int:
+    return scratch_parts(job, 0)[-1]
 
 
 def share_inputs(address: int, task: int, scratch: int) -> None:
@@ -72,14 +76,14 @@ def share_weights(address: int, task: int, scratch: int) -> None:
 def convolve(address: int, task: int, scratch: int) -> None:
     """A task is a block of cells, with all panels or with one."""
     job = read(Winograd, address)
-    parts, panels = scratch_parts(job), pieces(job.target.channels, PANEL)
-    spare, sums, inputs, weights = scratch + parts[0], scratch + parts[1], scratch + parts[2], 0
+    spare, sums, inputs, weights, _ = scratch_parts(job, scratch)
+    panels = pieces(job.target.channels, PANEL)
     block, first_panel = (task, 0) if job.keeps_weights else divmod(task, panels)
     first_cell, cells = share(job.cells, job.blocks, block)
     first, tiles = first_cell * job.cell**2, cells * job.cell**2
     plane = plane_size(tiles * DEPTH)
     if job.keeps_weights:
-        weights = job.shared or scratch + parts[3]
+        weights = job.shared or weights
         for panel in range(panels if not job.shared and must_make(scratch, 0) else 0):
             _transform_panel(job, panel, weights)
     elif job.shared:
