@@ -14,7 +14,10 @@ MARK = np.float32("nan").view(np.int32) + 12345
 
 @contextmanager
 def guarded():
-    """Give every buffer NaN as its content, which shows if it is used, and bands that no kernel may write to."""
+    """Give every buffer NaN as its content, which shows if it is used, and bands that no kernel may write to.
+
+    It gives the allocator, for the caller's own arrays.
+    """
     rooms = []
 
     def allocate(*shape):
@@ -29,5 +32,5 @@ def guarded():
         patch.setattr(program, "borrowed", borrowed)
         for module in (runner, arrays, live, packing):
             patch.setattr(module, "aligned", allocate)
-        yield
+        yield allocate
     assert all((room[:BAND] == MARK).all() and (room[-BAND:] == MARK).all() for room in rooms)

@@ -1,7 +1,11 @@
 import re
+import shlex
 
 import pytest
+import typer
 from support import ROOT
+
+from vggnet import cli
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = {page.name: re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL) for page in PAGES}
@@ -13,6 +17,15 @@ def test_the_python_examples_run(page, monkeypatch):
     names = {}
     exec("\n".join(EXAMPLES[page]), names)
     assert "vggnet" in names or "images" in names
+
+
+def test_the_commands_take_the_options_that_are_shown():
+    commands = typer.main.get_command(cli.app).commands
+    lines = [line for page in PAGES for line in re.findall(r"^vgg (.*)", page.read_text("utf-8"), re.MULTILINE)]
+    assert len(lines) > 30
+    for name, *words in (shlex.split(line.removesuffix("\\"), comments=True) for line in lines):
+        known = {flag for option in commands[name].params for flag in option.opts + option.secondary_opts}
+        assert {word for word in words if word.startswith("--")} <= known, (name, words)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

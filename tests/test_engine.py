@@ -48,12 +48,14 @@ def pinned(net, values):
 def assert_agrees(net, x, names, after=None, threads=None):
     exact = in_float64(net).activations(x.double(), names, after=after)
     given = {name: torch.randn(maps.shape) for name, maps in exact.items()}
-    with guarded():
-        engine = Engine(net.to_model())
-        found = engine.activations(x.numpy(), names, after=after, threads=threads)
+    with guarded() as allocate:
+        engine, taken = Engine(net.to_model()), allocate(len(x), *x.shape[2:], x.shape[1]).transpose(0, 3, 1, 2)
+        taken[:] = x.numpy()  # channels last, which kernels may read where it lies
+        found = engine.activations(taken, names, after=after, threads=threads)
         route = engine.route(tuple(x.shape), tuple(names), after, records=True)
         recorded, tape = engine.run(route, x.numpy(), threads=threads)
         gradient = engine.backward(route, tape, {name: given[name].numpy() for name in given}, threads=threads)
+    np.testing.assert_array_equal(taken, x)
     for name, expected in exact.items():
         assert relative_error(found[name], expected) < 2e-5, name
         assert relative_error(recorded[name], expected) < 2e-5, name

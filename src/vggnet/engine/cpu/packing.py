@@ -1,5 +1,7 @@
 """Weights in the order in which the kernels read them."""
 
+from functools import partial
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -12,9 +14,11 @@ from vggnet.engine.cpu.kernels.memory import pieces
 from vggnet.engine.cpu.panels import bundle_count, panel_width
 from vggnet.engine.cpu.program import Program
 from vggnet.engine.cpu.target import PANEL
-from vggnet.threads import thread_count
+from vggnet.threads import in_parallel, thread_count
 from vggnet.weights import Floats
 
+FLOATS_AT_ONCE = 1 << 20
+"""Weights that start at an odd byte of their file are copied first, so they go a few panels at a time."""
 MOST_THREADS = 4
 """Packing is bound by memory."""
 
@@ -30,7 +34,14 @@ def pack(conv: Conv, weight: Floats) -> Floats:
         weight.reshape(len(own), together, *own.shape[1:])[_own_groups(conv, together)] = own
     width = panel_width(conv)
     packed = aligned(pieces(conv.channels, width), *weight.shape[1:], width)
-    _pack(min(thread_count(None), MOST_THREADS), without_gaps(weight), packed, width)
+    step = pieces(FLOATS_AT_ONCE, packed[0].size)
+
+    def pack_from(panel: int) -> None:
+        _pack(1, without_gaps(weight[panel * width : (panel + step) * width]), packed[panel : panel + step], width)
+
+    in_parallel(
+        [partial(pack_from, panel) for panel in range(0, len(packed), step)], min(thread_count(None), MOST_THREADS)
+    )
     return packed
 
 
