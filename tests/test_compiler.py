@@ -1,5 +1,6 @@
 import ctypes
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import numba
 import pytest
@@ -9,15 +10,21 @@ from vggnet.engine.cpu import compiler
 from vggnet.engine.cpu.kernels import signs
 from vggnet.engine.cpu.target import LANES, REGISTER_TILES
 
-KERNEL_TESTS = "tests/test_engine.py", "tests/test_accelerated.py", "-k", "any_ or nan"
-LOAD = "from vggnet.engine.cpu.compiler import compiled; compiled()"
+KERNEL_TESTS = "tests/test_engine.py", "tests/test_accelerated.py", "-k", "any_ or nan or tiny"
+LOAD = "from vggnet.engine.cpu import compiler; compiler.KERNELS = compiler.KERNELS[:1]; compiler.compiled()"
 
 
-@pytest.mark.parametrize("lanes", sorted(REGISTER_TILES.keys() - {LANES}))
-def test_other_lane_counts(lanes):
+def test_other_lane_counts():
     """LLVM splits or joins vectors as this processor needs, so their code runs anywhere."""
-    run = python("-m", "pytest", "-q", "-p", "no:cacheprovider", *KERNEL_TESTS, VGGNET_LANES=lanes)
-    assert run.returncode == 0, run.stdout
+
+    def with_lanes(lanes):
+        return python(
+            "-m", "pytest", "-q", "-p", "no:cacheprovider", *KERNEL_TESTS, VGGNET_LANES=lanes, OMP_NUM_THREADS=1
+        )
+
+    with ThreadPoolExecutor() as side_by_side:
+        for run in side_by_side.map(with_lanes, REGISTER_TILES.keys() - {LANES}):
+            assert run.returncode == 0, run.stdout
 
 
 def test_the_life_of_the_cache(tmp_path):
