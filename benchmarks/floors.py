@@ -11,6 +11,7 @@ import ctypes
 import statistics
 import time
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,8 @@ import torch
 from photos import batch_of
 from timing import heading, row, seconds_of
 
-from vggnet.architecture import FullyConnected
+import vggnet
+from vggnet.architecture import Architecture, Conv, FullyConnected
 from vggnet.engine import Engine
 from vggnet.engine.cpu import compiler, forward
 from vggnet.weights import open_model
@@ -30,15 +32,14 @@ parser.add_argument("photos", type=Path)
 parser.add_argument("--batch", type=int, default=1, choices=range(1, 17))
 parser.add_argument("--threads", type=int, default=torch.get_num_threads())
 arguments = parser.parse_args()
-torch.set_num_threads(arguments.threads)
 
-square, block = torch.rand(2048, 2048), torch.rand(4, 1 << 25)
-macs_a_second = 2048**3 / min(
-    seconds_of(torch.conv2d, square[None, ..., None], square[..., None, None]) for _ in range(9)
-)
-bytes_a_second = block.nbytes / min(
-    seconds_of(np.dot, block.numpy().reshape(-1, 4096), np.ones(4096, "f")) for _ in range(9)
-)
+# Nothing multiplies quicker here than the engine's own direct convolution, at its best.
+layers = Conv("first", channels=256), Conv("direct", channels=512, stride=2)
+direct = Engine(vggnet.create(Architecture("products", layers)).to_model())
+maps, block = np.ones((1, 48, 48, 256), "f").transpose(0, 3, 1, 2), np.ones((1 << 15, 4096), "f")
+multiply = partial(direct.activations, maps, ["direct"], after="first", threads=arguments.threads)
+macs_a_second = 24 * 24 * 9 * 256 * 512 / min(seconds_of(multiply) for _ in range(300))
+bytes_a_second = block.nbytes / min(seconds_of(np.dot, block, block[0]) for _ in range(9))
 
 marks, stages, plan_stage = [], [], forward.Forward._stage
 clock = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(lambda *_: marks.append(time.perf_counter()))

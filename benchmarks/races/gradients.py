@@ -83,6 +83,7 @@ def training_step(name, net, x):
             functional.cross_entropy(net(x), labels).backward()
             optimiser.step()
 
+        learn(0)  # the second step is still slow, as it is the first with momentum in memory
         return learn
 
     last = copy.deepcopy(net)
