@@ -4,7 +4,7 @@ import gpu  # noqa: F401, since it must set Triton up before anything imports th
 import pytest
 import torch
 from hypothesis import settings
-from support import random_net
+from support import random_net, roughen
 
 import vggnet
 from vggnet import cli
@@ -46,6 +46,15 @@ def small_model(tmp_path_factory):
     path = tmp_path_factory.mktemp("model") / "small.safetensors"
     vggnet.save(random_net(width=1 / 16, labels=["ant", "bee", "cat", "dog", "eel", "fox", "gnu"]), path)
     return path
+
+
+@pytest.fixture(scope="module")
+def theirs():
+    """A narrow, random VGG as torchvision builds it."""
+    from other_tools import narrow_vgg  # which imports Keras, and most tests can spare that
+
+    torch.manual_seed(0)
+    return roughen(narrow_vgg())
 
 
 @pytest.fixture

@@ -13,21 +13,13 @@ from other_tools import (
     X,
     check,
     keras,
-    narrow_vgg,
     opencv_scores,
     save_as,
 )
-from support import roughen
 
 import vggnet
 from vggnet import VGGError
 from vggnet.weights import oxford
-
-
-@pytest.fixture(scope="module")
-def theirs():
-    torch.manual_seed(0)
-    return roughen(narrow_vgg())
 
 
 @pytest.fixture(scope="module")

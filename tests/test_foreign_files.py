@@ -6,16 +6,14 @@ import pickle
 from importlib.resources import files
 
 import pytest
-import torch
 from other_tools import (
     KERAS_FILES,
     X,
     check,
-    narrow_vgg,
     refused,
     save_as,
 )
-from support import CAT, MEAN, STD, python, roughen, vgg, write_noise
+from support import CAT, MEAN, STD, python, vgg, write_noise
 from torchvision.transforms.functional import normalize
 from typer.main import get_command
 
@@ -24,12 +22,6 @@ from vggnet import VGGError
 from vggnet.cli import app
 
 FILES = [*KERAS_FILES, "old.caffemodel", "zipped.pth", "plain.pth", "theirs.safetensors"]
-
-
-@pytest.fixture(scope="module")
-def theirs():
-    torch.manual_seed(0)
-    return roughen(narrow_vgg())
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,6 @@ import shutil
 import h5py
 import numpy as np
 import pytest
-import torch
 from other_tools import (
     KERAS_FILES,
     NARROW,
@@ -27,12 +26,6 @@ from support import relative_error, roughen
 from torch import nn
 
 import vggnet
-
-
-@pytest.fixture(scope="module")
-def theirs():
-    torch.manual_seed(0)
-    return roughen(narrow_vgg())
 
 
 @pytest.fixture(scope="module")

@@ -30,12 +30,6 @@ from vggnet.weights import conventions
 
 
 @pytest.fixture(scope="module")
-def theirs():
-    torch.manual_seed(0)
-    return roughen(narrow_vgg())
-
-
-@pytest.fixture(scope="module")
 def folder(tmp_path_factory, theirs):
     folder = tmp_path_factory.mktemp("formats")
     save_as(theirs, folder, "plain.pth")

@@ -5,11 +5,8 @@ place of fc8, and the result is an ordinary model.
 """
 
 import os
-import threading
 import warnings
 from collections import Counter
-from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, Unpack
@@ -27,6 +24,7 @@ from vggnet.descriptors import Embedder, unit_length
 from vggnet.ensemble import Member, Viewing
 from vggnet.errors import VGGError
 from vggnet.files import check_writable
+from vggnet.threads import interruptibly
 from vggnet.tracking import Tracker, untracked
 from vggnet.weights import Floats, Label, Model, Source, own_format
 
@@ -104,23 +102,9 @@ def _fit(descriptors: Floats, classes: Classes, penalty: float) -> Floats:
     """(classes, channels) weights, one class against the rest."""
     svm = LinearSVC(C=penalty, fit_intercept=False, dual=True, random_state=0)
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # the held-out loss judges such a fit
-        _interruptibly(lambda: svm.fit(unit_length(descriptors), classes))
+        interruptibly(lambda: svm.fit(unit_length(descriptors), classes))  # LIBLINEAR can ignore Ctrl-C for minutes
     weights: Floats = np.vstack([-svm.coef_, svm.coef_]) if len(svm.classes_) == 2 else svm.coef_
     return weights
-
-
-def _interruptibly(work: Callable[[], object]) -> None:
-    """LIBLINEAR can ignore Ctrl-C for minutes. So this thread only waits, for one that does not hold up the exit."""
-    done: Future[object] = Future()
-
-    def run() -> None:
-        try:
-            done.set_result(work())
-        except Exception as error:
-            done.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    done.result()
 
 
 def _check_enough(labels: list[str], folder: Path) -> None:

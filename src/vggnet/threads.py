@@ -7,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import cache
+from threading import Thread
 from typing import NamedTuple, TypeVar
 
 from vggnet.errors import check_whole
@@ -46,27 +47,35 @@ def in_parallel(calls: Sequence[Callable[[], T]], threads: int) -> list[T]:
     results: list[Future[T]] = [Future() for _ in calls]
     waiting = deque(zip(calls, results, strict=True))
 
-    def run(call: Callable[[], T], result: Future[T]) -> None:
-        try:
-            result.set_result(call())
-        except Exception as error:
-            result.set_exception(error)
-
     def drain() -> None:
         with suppress(IndexError):
             while True:
-                run(*waiting.popleft())
+                _settle(*waiting.popleft())
 
     if waiting:
         first = waiting.popleft()
         for _ in range(min(threads - 1, len(waiting))):
             get_help(drain)
         try:
-            run(*first)
+            _settle(*first)
             drain()
         finally:
             waiting.clear()  # after Ctrl-C the others stop too
     return [result.result() for result in results]
+
+
+def interruptibly(call: Callable[[], T]) -> T:
+    """For a call that ignores Ctrl-C. This thread only waits, for one that does not hold up the exit."""
+    result: Future[T] = Future()
+    Thread(target=_settle, args=(call, result), daemon=True).start()
+    return result.result()
+
+
+def _settle(call: Callable[[], T], result: Future[T]) -> None:
+    try:
+        result.set_result(call())
+    except Exception as error:
+        result.set_exception(error)
 
 
 def ahead(calls: Iterable[Callable[[], T]]) -> Iterator[T]:

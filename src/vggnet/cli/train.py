@@ -164,7 +164,6 @@ def _train_svm(folder: Path, out: Path, model: str, viewing: "Viewing", overwrit
     result = None
     if validates:
         result = evaluation.evaluate(folder, model_file, progress=progress, threads=threads, device=device)
-    if result:
         evaluate.report_left_out(result)
     if as_json:
         summary = {"model": str(model_file), "labels": fit.labels, "images": fit.images, "C": fit.penalty}

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from triton import cdiv, next_power_of_2
 
 from vggnet.architecture import FullyConnected, MaxPool, Shape
 from vggnet.engine.cuda.filters import Filters
@@ -59,7 +60,7 @@ class Ending(NamedTuple):
     def gate_bytes(self) -> int:
         """For each image."""
         channels, height, width = self.sums
-        return height * width * _pieces(channels, 8) if self.relu or self.pool else 0
+        return height * width * cdiv(channels, 8) if self.relu or self.pool else 0
 
 
 def new_maps(like: Tensor, images: int, shape: Shape, dtype: torch.dtype | None = None) -> Tensor:
@@ -115,9 +116,9 @@ def finish_backward(given: Tensor, ending: Ending, total: Tensor | None = None) 
 def compare(kind: int, x: Tensor, y: Tensor, weights: Tensor, scale: float, gradient: Tensor | None) -> Tensor:
     """Each image's sum of `scale * weights[channel] * distance`. The maps may have gaps between their pixels."""
     images, channels, height, width = x.shape
-    columns = _power_of_two(channels)
+    columns = next_power_of_2(channels)
     rows = max(1, BLOCK_VALUES // 2 // columns)  # of each map
-    totals = x.new_empty((images, _pieces(height * width, rows)), dtype=torch.float32)
+    totals = x.new_empty((images, cdiv(height * width, rows)), dtype=torch.float32)
     maps = [part for one in (x, y.expand_as(x)) for part in (one, (one.stride(0), one.stride(2), one.stride(3)))]
     assert channels == 1 or x.stride(1) == y.stride(1) == 1
     comparing.compare[totals.numel(),](*maps, weights, scale, totals, gradient, *x.shape[1:], kind, rows, columns)
@@ -138,18 +139,10 @@ def _launch(kernel: Any, images: int, ending: Ending, *arguments: object, **sett
     rows = images * ((height + height % 2) * (width + width % 2) if settings.get("RUN") else height * width)
     if rows >= MOST_PIXELS:
         raise VGGError(f"the GPU kernels take fewer than {MOST_PIXELS:,} pixels at once: use a smaller batch")
-    programs = _pieces(rows, settings["ROWS"]) * _pieces(channels, settings["COLUMNS"])
+    programs = cdiv(rows, settings["ROWS"]) * cdiv(channels, settings["COLUMNS"])
     kernel[programs,](*arguments, ending.gates, images, height, width, *ending.output[1:], channels, **settings)
 
 
 def _block(channels: int) -> dict[str, int]:
-    columns = min(64, max(8, _power_of_two(channels)))
+    columns = min(64, max(8, next_power_of_2(channels)))
     return {"ROWS": BLOCK_VALUES // columns, "COLUMNS": columns}
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
-
-
-def _pieces(total: int, size: int) -> int:
-    return (total + size - 1) // size

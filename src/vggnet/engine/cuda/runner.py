@@ -31,10 +31,8 @@ class CudaBackend(Backend):
         if device.type == "cuda" and (torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0)):
             raise VGGError("the GPU kernels need an NVIDIA card from Ampere on: unset VGGNET_GPU_KERNELS")
         self.dtype, self.gradient_type, self._device, self._model = dtype, gradient_type(dtype), device, model
-        self._router, self._graphs = (
-            Router(model.architecture, model.convention, lambda conv, pool, records: True),
-            Graphs(),
-        )
+        self._router = Router(model.architecture, model.convention, absorbs=lambda conv, pool, records: True)
+        self._graphs = Graphs()
         # Whatever goes to the device goes once, since the host then waits for all that is queued there.
         self._filters = cache(partial(Filters.of, model, device=device, dtype=dtype))
         self._floats = lru_cache(256)(partial(torch.as_tensor, dtype=torch.float32, device=device))
