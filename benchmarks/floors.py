@@ -23,7 +23,7 @@ import vggnet
 from vggnet.architecture import Architecture, Conv, FullyConnected
 from vggnet.engine.cpu.engine import CpuEngine
 from vggnet.engine.cpu.plan.forward import ForwardBuilder
-from vggnet.engine.cpu.runtime.compiler import compiled
+from vggnet.engine.cpu.runtime import compiler
 from vggnet.weights import open_model
 
 ROUNDS = 15
@@ -49,7 +49,7 @@ marks, stages = [], []
 add_stage = ForwardBuilder._add_stage
 no_job = namedtuple("NoJob", [])()
 clock = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(lambda *_: marks.append(time.perf_counter()))
-compiled()[clock_kernel := object()] = ctypes.cast(clock, ctypes.c_void_p).value
+compiler._addresses[clock_kernel := object()] = ctypes.cast(clock, ctypes.c_void_p).value
 
 
 def clocked(builder, index, *maps):

@@ -8,7 +8,7 @@ from support import random_net, roughen
 
 import vggnet
 from vggnet import cli
-from vggnet.engine.cpu.runtime.compiler import compiled
+from vggnet.engine.cpu.runtime.compiler import LIBRARIES, compiled
 from vggnet.tasks.evaluate import journal
 
 for profile, count in {"seeded": 33, "full": 100, "few": 12}.items():
@@ -20,7 +20,8 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def warm_kernels():
     """So that no test sees the first run's message on stderr."""
-    compiled()
+    for kernels in LIBRARIES.values():
+        compiled(kernels[0])
 
 
 @pytest.fixture(autouse=True)

@@ -17,8 +17,8 @@ def test_starting_imports_nothing_heavy(arguments):
     assert imported(*arguments) & {"vggnet", "numpy", "numba", "torch"} == {"vggnet"}
 
 
-def test_classify_does_not_import_torch():
-    assert imported("-m", "vggnet", "classify", CAT) & {"numba", "torch"} == {"numba"}
+def test_classify_imports_neither_torch_nor_numba():
+    assert imported("-m", "vggnet", "classify", CAT) & {"llvmlite", "numba", "torch"} == {"llvmlite"}
 
 
 def test_every_public_name_resolves():

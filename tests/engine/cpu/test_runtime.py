@@ -21,7 +21,11 @@ from vggnet.engine.cpu.runtime.program import BUFFER_SHIFT, Program
 from vggnet.engine.cpu.runtime.target import LANES, REGISTER_TILES
 
 KERNEL_TESTS = "tests/engine/cpu/test_engine.py", "tests/engine/cpu/test_layers.py", "tests/nn/test_accelerate.py"
-LOAD = "from vggnet.engine.cpu.runtime import compiler; compiler.KERNELS = compiler.KERNELS[:1]; compiler.compiled()"
+LOAD = """
+from vggnet.engine.cpu.runtime import compiler
+compiler.LIBRARIES = {"small": (compiler.worker.omp_entry,)}
+compiler.compiled(compiler.worker.omp_entry)
+"""
 DAY = 24 * 60 * 60
 
 
@@ -60,22 +64,22 @@ def test_the_life_of_the_cache(tmp_path):
 @pytest.fixture
 def cache(monkeypatch, tmp_path):
     """A cache folder that does not exist yet, for a compiler that has only one small kernel."""
-    monkeypatch.setattr(compiler, "KERNELS", (worker.omp_entry,))
-    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(compiler, "LIBRARIES", {"small": (worker.omp_entry,)})
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / "cache"))
     return tmp_path / "cache"
 
 
 def test_a_damaged_cache_is_rebuilt(cache, capsys):
-    compiler._cached_code()
+    compiler._cached_code("small")
     (file,) = cache.iterdir()
     file.write_bytes(file.read_bytes()[:-100])
-    assert compiler._cached_code() == compiler._cached_code()
+    assert compiler._cached_code("small") == compiler._cached_code("small")
     assert capsys.readouterr().err.count("compiling") == 2
 
 
 def test_without_a_usable_cache_the_engine_still_runs(cache, capsys):
     cache.touch()
-    assert compiler._link(compiler._cached_code())[worker.omp_entry]
+    assert compiler._link("small", compiler._cached_code("small"))[worker.omp_entry]
     assert "each time, until NUMBA_CACHE_DIR" in capsys.readouterr().err
 
 
@@ -89,39 +93,40 @@ def test_compiling_deletes_only_kernels_that_have_long_gone_unused(cache):
     cache.mkdir()
     make_older(cache / "kernels-0123456789abcdef", days=31)
     kept = make_older(cache / "kernels-fedcba9876543210", days=29), make_older(cache / "kernels-notes", days=400)
-    compiler._cached_code()
-    assert set(cache.iterdir()) == {*kept, compiler._cache_path()}
+    compiler._cached_code("small")
+    assert set(cache.iterdir()) == {*kept, compiler._cache_path("small")}
 
 
 def test_code_that_is_in_use_outlives_another_versions_pruning(cache, monkeypatch):
-    compiler._cached_code()
-    in_use = make_older(compiler._cache_path(), days=40)
-    compiler._cached_code()
-    monkeypatch.setattr(compiler, "_fingerprint", lambda: "0" * compiler.FINGERPRINT_DIGITS)
-    compiler._cached_code()
+    compiler._cached_code("small")
+    in_use = make_older(compiler._cache_path("small"), days=40)
+    compiler._cached_code("small")
+    monkeypatch.setattr(compiler, "_fingerprint", lambda library: "0" * compiler.FINGERPRINT_DIGITS)
+    compiler._cached_code("small")
     assert in_use.exists()
 
 
 def test_code_that_lacks_a_kernel_is_refused(cache, monkeypatch):
-    code = compiler._cached_code()
+    code = compiler._cached_code("small")
 
     def never_compiled(address, task, scratch): ...
 
-    monkeypatch.setattr(compiler, "KERNELS", (worker.omp_entry, never_compiled))
+    monkeypatch.setattr(compiler, "LIBRARIES", {"small": (worker.omp_entry, never_compiled)})
     with pytest.raises(VGGError, match=r"lacks never_compiled: delete .*kernels-"):
-        compiler._link(code)
+        compiler._link("small", code)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads an ELF file")
-def test_the_code_needs_nothing_of_numba_or_python():
+@pytest.mark.parametrize("library", compiler.LIBRARIES)
+def test_the_code_needs_nothing_of_numba_or_python(library):
     """It is loaded without them, so a kernel that could raise an exception would crash the loader."""
-    code = binding.ObjectFileRef.from_data(compiler._cached_code())
+    code = binding.ObjectFileRef.from_data(compiler._cached_code(library))
     sections = {section.name(): section.data() for section in code.sections()}
     defined, needed = set(), set()
     for start, section_index in struct.iter_unpack("<I2xH16x", sections[b".symtab"]):
         name = sections[b".strtab"][start:].partition(b"\0")[0].decode()
         (defined if section_index else needed).add(name)
-    assert defined >= set(map(compiler._symbol, compiler.KERNELS))
+    assert defined >= set(map(compiler._symbol, compiler.LIBRARIES[library]))
     assert needed <= {"", "sqrtf", "powf", "memcpy", "memmove", "memset"}
 
 
@@ -134,7 +139,7 @@ def test_a_ctrl_c_that_a_ctypes_callback_swallows_while_compiling_is_raised_afte
 
     monkeypatch.setattr(numba, "cfunc", lambda *_, **__: lambda kernel: callback())
     with pytest.raises(KeyboardInterrupt):
-        compiler._cached_code()
+        compiler._cached_code("small")
 
 
 def test_a_job_that_is_too_long_for_a_step_is_refused():

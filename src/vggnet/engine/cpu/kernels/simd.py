@@ -11,15 +11,13 @@ from contextvars import ContextVar
 from typing import Any
 
 from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
 
-from vggnet.engine.cpu.kernels.memory import to_pointer
 from vggnet.engine.cpu.runtime.target import LANES, MASK_GROUP
 
 F32, I8, I32, I64 = ir.FloatType(), ir.IntType(8), ir.IntType(32), ir.IntType(64)
 VECTOR, INTEGERS, MASK = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES), ir.IntType(MASK_GROUP)
+
+ROUTINES: list[Routine] = []
 
 _builder: ContextVar[Any] = ContextVar("builder")
 
@@ -27,6 +25,19 @@ _builder: ContextVar[Any] = ContextVar("builder")
 def builder() -> Any:
     """Return the LLVM builder of the routine that is being written."""
     return _builder.get()
+
+
+def to_pointer(builder: Any, address: Any, kind: Any) -> Any:
+    """Emit the conversion of an address, which counts floats, to an LLVM pointer."""
+    # Numba inlines a helper after LLVM has rewritten its pointers as offsets from null, whose stores LLVM then drops.
+    builder.function.attributes.update(["null_pointer_is_valid"])  # `add` takes only what llvmlite has listed
+    return builder.inttoptr(builder.shl(address, I64(2)), kind.as_pointer())
+
+
+def call_function(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    """Emit a call of one of LLVM's intrinsics, or of a routine."""
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(builder.module.globals.get(name) or ir.Function(builder.module, kind, name), arguments)
 
 
 class Value:
@@ -146,9 +157,8 @@ class Pointer(Value):
 
     def prefetch(self, offset: Int | int, level: int = 1) -> None:
         """Ask for a line in the cache of that level. Any address will do, even an invalid one."""
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, I32, I32, I32])
-        function = cgutils.get_or_insert_function(builder().module, kind, "llvm.prefetch.p0")
-        builder().call(function, [(self + offset)._to(I8), I32(0), I32(4 - level), I32(1)])
+        line = (self + offset)._to(I8)
+        call_function(builder(), "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(4 - level), I32(1))
 
     def _to(self, kind: Any) -> Any:
         return builder().bitcast(self.ir, kind.as_pointer())
@@ -158,7 +168,7 @@ class Accumulator:
     """A vector that a `loop` adds to or changes. It lives in a register."""
 
     def __init__(self) -> None:
-        self._slot = cgutils.alloca_once(builder(), VECTOR)
+        self._slot = _variable(VECTOR)
         self.set(Vector.of(0))
 
     def get(self) -> Vector:
@@ -171,8 +181,18 @@ class Accumulator:
         self.set(self.get() + value)
 
 
+def _variable(kind: Any, count: int | None = None) -> Any:
+    """Emit space on the stack. In the first block it is reserved only once, and LLVM can keep it in registers."""
+    with builder().goto_entry_block():
+        return builder().alloca(kind, count)
+
+
+def _is_true(condition: Int) -> Any:
+    return builder().icmp_signed("!=", condition.ir, I64(0))
+
+
 def select[V: Value](condition: Int, if_true: V, if_false: V) -> V:
-    return type(if_true)(builder().select(cgutils.is_true(builder(), condition.ir), if_true.ir, if_false.ir))
+    return type(if_true)(builder().select(_is_true(condition), if_true.ir, if_false.ir))
 
 
 def transposed(rows: list[Vector]) -> list[Vector]:
@@ -191,7 +211,7 @@ def transposed(rows: list[Vector]) -> list[Vector]:
 
 def stack(floats: int) -> Pointer:
     """Return uninitialised floats that last for the routine."""
-    array = cgutils.alloca_once(builder(), F32, size=floats)
+    array = _variable(F32, floats)
     array.align = 64
     return Pointer(array)
 
@@ -199,7 +219,8 @@ def stack(floats: int) -> Pointer:
 def table(values: Iterable[float]) -> Pointer:
     """Return constants to look up at run time."""
     constant = ir.Constant.literal_array([F32(float(value)) for value in values])
-    stored = cgutils.global_constant(builder().module, "table", constant)
+    stored = ir.GlobalVariable(builder().module, constant.type, builder().module.get_unique_name("table"))
+    stored.linkage, stored.global_constant, stored.initializer = "internal", True, constant
     return Pointer(builder().bitcast(stored, F32.as_pointer()))
 
 
@@ -211,14 +232,24 @@ def keep_order() -> None:
 @contextmanager
 def loop(start: Int | int, stop: Int | int, step: int = 1) -> Iterator[Int]:
     """Run the body of a `with` as a loop at run time, and yield its index."""
-    with cgutils.for_range_slice(builder(), Int.of(start).ir, Int.of(stop).ir, I64(step)) as (index, _):
-        yield Int(index)
+    index = _variable(I64)
+    test, body, end = (builder().append_basic_block() for _ in range(3))
+    builder().store(Int.of(start).ir, index)
+    builder().branch(test)
+    builder().position_at_end(test)
+    value = builder().load(index)
+    builder().cbranch(builder().icmp_signed("<", value, Int.of(stop).ir), body, end)
+    builder().position_at_end(body)
+    yield Int(value)
+    builder().store(builder().add(value, I64(step), flags=("nsw",)), index)
+    builder().branch(test)
+    builder().position_at_end(end)
 
 
 @contextmanager
 def when(condition: Int) -> Iterator[None]:
     """Run the body of a `with` only if the condition holds at run time."""
-    with builder().if_then(cgutils.is_true(builder(), condition.ir)):
+    with builder().if_then(_is_true(condition)):
         yield
 
 
@@ -235,27 +266,27 @@ def cases(value: Int, options: Iterable[int]) -> Iterator[int]:
     builder().position_at_end(end)
 
 
-def routine(write: Callable[..., None]) -> Callable[..., None]:
-    """Make `write` callable from a kernel, with an integer for each of its `Int`s and `Pointer`s."""
-    parameters = inspect.signature(write, eval_str=True).parameters.values()
-    wrappers = [Pointer.at if parameter.annotation is Pointer else Int for parameter in parameters]
+class Routine:
+    """Vector code that a kernel calls with an integer for each of the `Int`s and `Pointer`s that `write` takes."""
 
-    def define(module: Any) -> Any:
-        function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64] * len(wrappers)), write.__name__)
-        function.linkage = "internal"
-        function.attributes.add("noinline")  # so that the caller's values do not compete for its registers
+    def __init__(self, write: Callable[..., None]) -> None:
+        self._write = write
+        self.__name__ = f"vggnet_{write.__module__.rpartition('.')[2]}_{write.__name__}"
+        ROUTINES.append(self)
+
+    def __call__(self, *arguments: int) -> None:
+        raise TypeError("only a kernel can call a routine")
+
+    def define(self, module: Any) -> None:
+        """Write the routine into an LLVM module."""
+        parameters = inspect.signature(self._write, eval_str=True).parameters.values()
+        wrappers = [Pointer.at if parameter.annotation is Pointer else Int for parameter in parameters]
+        function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64] * len(wrappers)), self.__name__)
         _builder.set(ir.IRBuilder(function.append_basic_block()))
-        write(*(wrap(argument) for wrap, argument in zip(wrappers, function.args, strict=True)))
+        self._write(*(wrap(argument) for wrap, argument in zip(wrappers, function.args, strict=True)))
         builder().ret_void()
-        return function
 
-    def call(context: Any, caller: Any, signature: Any, arguments: Any) -> Any:
-        function = caller.module.globals.get(write.__name__) or define(caller.module)
-        caller.call(function, cgutils.unpack_tuple(caller, arguments[0]))
-        return context.get_dummy_value()
 
-    def typed(context: Any, *arguments: Any) -> Any:
-        return types.void(types.StarArgTuple([types.int64] * len(wrappers))), call
-
-    decorated: Callable[..., None] = intrinsic(typed)
-    return decorated
+def routine(write: Callable[..., None]) -> Routine:
+    """Make `write` callable from a kernel."""
+    return Routine(write)

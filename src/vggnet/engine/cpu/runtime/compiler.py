@@ -1,20 +1,18 @@
 """Compiles the kernels once per machine, and loads their machine code from the user's cache after that.
 
-Numba's own cache would first set up its compiler, which costs half a second and 70 MB in every process.
+Numba's own cache would first import and set up its compiler, which costs 0.7 s and 70 MB in every process.
 """
 
 import hashlib
-import inspect
 import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import numba
 from llvmlite import binding
 from platformdirs import user_cache_path
 
@@ -27,20 +25,22 @@ from vggnet.utils.files import replacing
 
 type Kernel = Callable[..., None]
 
-KERNELS: tuple[Kernel, ...] = (
-    *(worker.work, worker.omp_entry),
-    *(pointwise.affine, pointwise.save_relu_mask, pointwise.relu_backward, pointwise.batch_norm_reduce),
-    *(layout.swap_layout, layout.pack_weights),
-    *(pooling.max_pool, pooling.average_pool, pooling.pool_backward),
-    *(lrn.lrn_forward, lrn.lrn_backward),
-    *(sparse.list_nonzeros, sparse.convolve_sparse),
-    *(direct.convolve_strided, direct.convolve_backward),
-    *(winograd.transform_inputs_once, winograd.transform_weights_once, winograd.convolve_winograd),
-    *(winograd.transform_operands_once, winograd.weight_gradient),
-    distance.compare,
-    ties.hash_windows,
-)
-"""Every function that a program can call, grouped by file."""
+LIBRARIES: dict[str, tuple[Kernel, ...]] = {
+    "inference": (
+        *(worker.work, worker.omp_entry, pointwise.affine, layout.pack_weights),
+        *(winograd.transform_inputs_once, winograd.transform_weights_once, winograd.convolve_winograd),
+        *(sparse.list_nonzeros, sparse.convolve_sparse),
+    ),
+    "other layers": (
+        *(pooling.max_pool, pooling.average_pool, lrn.lrn_forward, direct.convolve_strided, layout.swap_layout),
+    ),
+    "gradients": (
+        *(pointwise.save_relu_mask, pointwise.relu_backward, pooling.pool_backward, lrn.lrn_backward),
+        *(direct.convolve_backward, distance.compare, ties.hash_windows),
+    ),
+    "training": (pointwise.batch_norm_reduce, winograd.transform_operands_once, winograd.weight_gradient),
+}
+"""Every function that a program can call. Those of one library are compiled together, when one is first needed."""
 MAX_UNUSED_SECONDS = 30 * 24 * 60 * 60
 """Another version's cached code is deleted once it has gone this long without use."""
 FINGERPRINT_DIGITS = 16
@@ -54,21 +54,23 @@ if hasattr(os, "register_at_fork"):  # a child must not inherit a compilation ha
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
-def compiled() -> dict[Kernel, int]:
-    """Return the address of each kernel as a C function, which runs without the interpreter's lock."""
-    if not _addresses:
+def compiled(kernel: Kernel) -> int:
+    """Return the address of a kernel as a C function, which runs without the interpreter's lock."""
+    if kernel not in _addresses:
         with _lock:
-            _addresses.update(_addresses or _link(_cached_code()))
-    return _addresses
+            if kernel not in _addresses:
+                (library,) = (name for name, kernels in LIBRARIES.items() if kernel in kernels)
+                _addresses.update(_link(library, _cached_code(library)))
+    return _addresses[kernel]
 
 
-def _cache_path() -> Path:
-    return Path(numba.config.CACHE_DIR or user_cache_path("vggnet")) / f"kernels-{_fingerprint()}"
+def _cache_path(library: str) -> Path:
+    return Path(os.environ.get("NUMBA_CACHE_DIR") or user_cache_path("vggnet")) / f"kernels-{_fingerprint(library)}"
 
 
-def _cached_code() -> bytes:
-    """Return the kernels as an object file: from the cache if its checksum holds, and otherwise compiled and saved."""
-    path = _cache_path()
+def _cached_code(library: str) -> bytes:
+    """Return a library as an object file: from the cache if its checksum holds, and otherwise compiled and saved."""
+    path = _cache_path(library)
     with suppress(OSError):
         content = path.read_bytes()
         checksum, code = content[:DIGEST_BYTES], content[DIGEST_BYTES:]
@@ -76,8 +78,10 @@ def _cached_code() -> bytes:
             with suppress(OSError):  # a read-only cache still serves
                 os.utime(path)
             return code
-    print("vggnet: compiling the engine for this processor, once...", file=sys.stderr, flush=True)
-    code = bytes(_machine().emit_object(_kernel_module()))
+    print(f"vggnet: compiling the engine's kernels for {library}, once...", file=sys.stderr, flush=True)
+    from vggnet.engine.cpu.runtime.lowering import object_code
+
+    code = object_code({_symbol(kernel): kernel for kernel in LIBRARIES[library]}, _machine())
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         _prune(path.parent)
@@ -97,50 +101,15 @@ def _prune(folder: Path) -> None:
                 path.unlink()
 
 
-def _kernel_module() -> Any:
-    """Return all the kernels as optimised LLVM code, which needs nothing of Numba or Python."""
-    linked = binding.parse_assembly("")
-    for kernel in KERNELS:
-        signature = numba.void(*[numba.int64] * len(inspect.signature(kernel).parameters))
-        with _interruptible():
-            function = numba.cfunc(signature, error_model="numpy")(kernel)
-        module = binding.parse_assembly(function.inspect_llvm())
-        for defined in module.functions:
-            if defined.name == function.native_name:
-                defined.name = _symbol(kernel)
-            elif not defined.is_declaration:
-                defined.linkage = "internal"
-        linked.link_in(module)
-    passes = binding.create_new_module_pass_manager()  # no kernel raises, so these remove the code that reports it
-    passes.add_ipsccp_pass()
-    passes.add_simplify_cfg_pass()
-    passes.add_global_dead_code_eliminate_pass()
-    passes.run(linked, binding.create_pass_builder(_machine(), binding.create_pipeline_tuning_options()))
-    return linked
-
-
-@contextmanager
-def _interruptible() -> Iterator[None]:
-    """Raise a Ctrl-C at the end of the block if it came during a callback from LLVM, which swallows exceptions."""
-    hook, interruptions = sys.unraisablehook, []
-    sys.unraisablehook = lambda lost: interruptions.append(lost) if lost.exc_type is KeyboardInterrupt else hook(lost)
-    try:
-        yield
-    finally:
-        sys.unraisablehook = hook
-        if interruptions:
-            raise KeyboardInterrupt
-
-
-def _link(code: bytes) -> dict[Kernel, int]:
+def _link(library: str, code: bytes) -> dict[Kernel, int]:
     """Load an object file, and return each kernel's address."""
     linker = binding.create_mcjit_compiler(binding.parse_assembly(""), _machine())
     linker.add_object_file(binding.ObjectFileRef.from_data(code))
     linker.finalize_object()
     _linkers.append(linker)
-    addresses = {kernel: linker.get_function_address(_symbol(kernel)) for kernel in KERNELS}
-    if missing := [kernel.__name__ for kernel in KERNELS if not addresses[kernel]]:  # a call to one would crash
-        raise VGGError(f"the compiled engine lacks {', '.join(missing)}: delete {_cache_path()} to compile it again")
+    addresses = {kernel: linker.get_function_address(_symbol(kernel)) for kernel in LIBRARIES[library]}
+    if missing := ", ".join(kernel.__name__ for kernel in addresses if not addresses[kernel]):  # a call would crash
+        raise VGGError(f"the compiled engine lacks {missing}: delete {_cache_path(library)} to compile it again")
     return addresses
 
 
@@ -159,11 +128,11 @@ def _machine() -> Any:
     return target.create_target_machine(cpu, features, opt=3, reloc=relocation, jit=True)
 
 
-def _fingerprint() -> str:
+def _fingerprint(library: str) -> str:
     """Return a hash of everything that the machine code depends on."""
     sources = sorted(Path(__file__).parents[1].rglob("*.py"))
     processor = binding.get_process_triple(), binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
     constants = L2_POOL_EPSILON, ABSOLUTE, SQUARED, UNIT_SQUARED, UNIT_EPSILON
-    setting = LANES, constants, numba.__version__, binding.llvm_version_info, processor
+    setting = library, LANES, constants, binding.llvm_version_info, processor
     content = b"".join([repr(setting).encode(), *map(Path.read_bytes, sources)])
     return hashlib.sha256(content).hexdigest()[:FINGERPRINT_DIGITS]

@@ -76,7 +76,7 @@ class Program:
 
     def add(self, kernel: Kernel, job: tuple[Any, ...], tasks: int, scratch: int = 0) -> None:
         """Append a step that calls the kernel once for each task, with `scratch` private floats for each thread."""
-        step = [compiled()[kernel], tasks, *_flatten(job)]
+        step = [compiled(kernel), tasks, *_flatten(job)]
         assert len(step) <= STEP_FIELDS, f"{type(job).__name__} is too long for STEP_FIELDS"
         assert max(step[:2]) < 1 << BUFFER_SHIFT, "the kernel's address or its tasks would be taken for a buffer"
         self._steps.append(step + [0] * (STEP_FIELDS - len(step)))
@@ -96,8 +96,8 @@ class Program:
             common = self.threads, address(steps), len(steps), 2 * STEP_FIELDS, address(counters)
             calls = [(thread_id, *common, address(scratch), _YIELD_CPU) for thread_id, scratch in enumerate(scratches)]
             if (pool := external_pool.get()) and pool.size == self.threads > 1:
-                table = np.array([0, compiled()[work], *chain(*calls)], np.int64)
-                return pool.run(compiled()[omp_entry], address(table), pool.size)
+                table = np.array([0, compiled(work), *chain(*calls)], np.int64)
+                return pool.run(compiled(omp_entry), address(table), pool.size)
             for call in calls[1:]:  # each holds the memory, in case Ctrl-C ends this call early
                 submit(partial(_work, call, self, arguments, buffers, steps, counters))
             _work(calls[0])
@@ -114,7 +114,7 @@ class Program:
 
 
 def _work(arguments: tuple[int | None, ...], *kept_alive: object) -> None:
-    _WORK(compiled()[work])(*arguments)
+    _WORK(compiled(work))(*arguments)
 
 
 def _flatten(record: Any) -> Iterator[int]:
