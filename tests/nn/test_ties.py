@@ -163,15 +163,15 @@ def test_a_large_bias_before_batch_norm_ties_nothing():
     windows=st.lists(st.tuples(st.integers(1, 3), st.integers(1, 2), st.integers(0, 1)), min_size=1, max_size=2),
 )
 def test_hashes_are_equal_exactly_where_any_fields_are(size, channels, windows):
-    """Unfolding lists what each position sees. Padding differs from every value."""
+    """Unfolding lists what each position sees. A layer's padding differs from every value, and from earlier padding."""
     x = (torch.rand(2, channels, *size) < 0.03) * torch.tensor([-1.0, 1.0]).view(2, 1, 1, 1)  # also gives -0.0
     layers = [Conv("conv", channels=1, kernel=k, stride=s, padding=p) for k, s, p in windows]
     with guarded():
         hashes = ties.of_pixels(x).through(layers).hashes()
-    seen = x + 5
+    seen = x
     for kernel, stride, padding in windows:
         height = (seen.shape[2] + 2 * padding - kernel) // stride + 1
-        seen = functional.unfold(seen, kernel, padding=padding, stride=stride).unflatten(2, (height, -1))
+        seen = functional.unfold(seen + 5, kernel, padding=padding, stride=stride).unflatten(2, (height, -1))
     groups = seen.movedim(1, -1).flatten(0, 2).unique(dim=0, return_inverse=True)[1]
     assert torch.equal(hashes.flatten()[:, None] == hashes.flatten(), groups[:, None] == groups)
 

@@ -80,23 +80,30 @@ def test_a_shared_block_is_read_without_its_padding(model):
     assert not tensors[KEY][256:].any()
 
 
+def used_engine(model):
+    """Return an engine that has packed the weights of the layer under test."""
+    engine = CpuEngine(model)
+    engine.activations(np.ones((1, 3, 1, 1), np.float32), [KEY.removesuffix(".weight")], threads=1)
+    return engine
+
+
 @pytest.mark.parametrize("duplicate", [lambda model: pickle.loads(pickle.dumps(model)), copy.deepcopy])
 def test_a_pickle_holds_the_exact_tensors_once(model, duplicate):
     frozen = model.snapshot()
-    CpuEngine(frozen)
+    used_engine(frozen)
     assert isinstance(duplicate(frozen).tensors, Snapshot)
     assert_same(duplicate(frozen).tensors, model.tensors)
     assert len(pickle.dumps(frozen)) < 1.01 * sum(tensor.nbytes for tensor in model.tensors.values())
 
 
 def test_the_cpu_engine_frees_the_unpacked_blocks_and_keeps_the_weights_exact(model):
-    CpuEngine(model.snapshot())  # so that what a first use allocates is not counted
+    used_engine(model.snapshot())  # so that what a first use allocates is not counted
     tracemalloc.start()
     try:
         frozen = model.snapshot()
         blocks = [weakref.ref(block.base) for block in frozen.tensors.blocks(KEY)]
         assert all(block() is not None for block in blocks)
-        engine = CpuEngine(frozen)
+        engine = used_engine(frozen)
         held, _ = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

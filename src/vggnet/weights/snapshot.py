@@ -48,6 +48,11 @@ class Snapshot(Mapping[str, NDArray[np.float32]]):
         rows = self.block_rows(key)[index]
         return self._blocks[key][index].reshape(-1, *self._shapes[key][1:])[: rows.stop - rows.start]
 
+    def plain_block(self, key: str, index: int) -> NDArray[np.float32] | None:
+        """Return a block as it is stored, if that is as a contiguous (filters, inputs, kernel, kernel)."""
+        block = self._blocks[key][index]
+        return block if block.ndim == 4 and block.flags.c_contiguous else None
+
     def blocks(self, key: str) -> Iterator[NDArray[np.float32]]:
         """Yield any tensor's parts in order, to be read only."""
         if len(self._shapes[key]) < 4:

@@ -299,6 +299,7 @@ def test_a_thread_that_comes_too_late_touches_nothing(monkeypatch):
     """By then its scratch may have been lent to another run."""
     late, lent = [], []
     engine, x = CpuEngine(random_net(width=0.25, size=32).to_model()), torch.rand(1, 3, 32, 32).numpy()
+    scores(engine, x, threads=3)  # which packs the weights
 
     @contextmanager
     def borrow_workspace(sizes):

@@ -144,13 +144,12 @@ def test_a_ctrl_c_that_a_ctypes_callback_swallows_while_compiling_is_raised_afte
 
 def test_a_job_that_is_too_long_for_a_step_is_refused():
     class Long(NamedTuple):
-        first: jobs.AffineJob
-        second: jobs.AffineJob
-        third: jobs.Map
+        first: jobs.ConvJob = jobs.NO_CONV
+        second: jobs.ConvJob = jobs.NO_CONV
+        third: jobs.ConvJob = jobs.NO_CONV
 
-    copy = jobs.AffineJob(jobs.NO_MAP, jobs.NO_MAP, jobs.NO_EPILOGUE, accumulate=False)
     with pytest.raises(AssertionError, match="Long is too long"):
-        Program(1).add(pointwise.affine, Long(copy, copy, jobs.NO_MAP), tasks=1)
+        Program(1).add(pointwise.affine, Long(), tasks=1)
 
 
 def test_only_an_address_may_name_a_buffer():

@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from vggnet.architecture import Conv
 from vggnet.engine.cpu.kernels.jobs import Address, Map
 from vggnet.engine.cpu.plan.backward import BackwardBuilder
 from vggnet.engine.cpu.plan.conv import fuses_pool, panel_width
 from vggnet.engine.cpu.plan.forward import ForwardBuilder
-from vggnet.engine.cpu.plan.packing import pack
+from vggnet.engine.cpu.plan.packing import PackedWeights
 from vggnet.engine.cpu.plan.tape import tape_length
 from vggnet.engine.cpu.runtime.arrays import new_array, new_maps, readable
 from vggnet.engine.cpu.runtime.program import Program, cached_program
@@ -26,22 +25,24 @@ MAX_BATCH_VALUES = 32 * 3 * 224 * 224
 MAX_BATCH_SIZE = 256
 MIN_SHARD_SIZE = 16
 """A long batch runs as two shards, on half the threads each. That is up to 12% quicker where cores share no cache."""
+UNPACKED_CALL_COST, PACKING_COST = 4, 50
+"""What a call on an unpacked head loses, and what packing it takes, in the time that one more position adds."""
 
 
 class CpuEngine:
     """A model's weights, packed for this processor and run by our kernels. Any number of threads may call it at once.
 
     Inputs are (N, 3, H, W) float32 arrays of RGB in [0, 1], with any strides. The model must have no branches.
+    With the precision "fast", a pass that keeps no tape may multiply in 16 bits.
     """
 
-    def __init__(self, model: Model) -> None:
-        architecture, tensors = model.architecture, Snapshot.of(model.tensors)
-        assert not architecture.has_branches
-        convs = (layer for layer in architecture.layers if isinstance(layer, Conv))
-        packed = pack(convs, architecture.input_channels, tensors)
-        others = {key: tensors[key] for key in tensors if key not in packed}
-        self._plans = PlanCache(architecture, model.convention, fuses_pool)
-        self._run_pass = cached_program(partial(_build_pass, packed | others))
+    def __init__(self, model: Model, precision: str = "float32") -> None:
+        assert not model.architecture.has_branches
+        self._fast = precision == "fast"
+        self._weights = PackedWeights(model.architecture, Snapshot.of(model.tensors))
+        self._plans = PlanCache(model.architecture, model.convention, fuses_pool)
+        self._run_pass = cached_program(partial(_build_pass, self._weights))
+        self._unpacked_cost = 0
 
     def activations(
         self, x: Floats, names: Iterable[str], *, after: str | None = None, threads: int | None = None
@@ -67,7 +68,8 @@ class CpuEngine:
         tape = new_array(len(x), tape_length(plan))
         hashes = x if hashes is None else hashes
         assert len(hashes) == len(x) and hashes.shape[2:] == x.shape[2:]
-        self._launch(ForwardBuilder, plan, [tape, x, hashes, *maps.values()], threads)
+        flags = {"fast": self._fast and not plan.needs_grad, "packs_head": self._should_pack_head(plan, len(x))}
+        self._launch(ForwardBuilder, plan, [tape, x, hashes, *maps.values()], threads, **flags)
         return maps, tape
 
     def backward(
@@ -90,6 +92,18 @@ class CpuEngine:
         self._launch(BackwardBuilder, plan, [tape, *grads], threads, in_place=in_place, accumulate=total is not None)
         return grad_input
 
+    def _should_pack_head(self, plan: Plan, images: int) -> bool:
+        """Return whether reading the head where it lies would by now have cost more than packing it."""
+        if self._unpacked_cost < PACKING_COST:
+            outputs = zip(plan.stages, plan.shapes[1:], strict=True)
+            heads = [shape for stage, shape in outputs if stage.conv and self._weights.is_large_head(stage.conv)]
+            if heads:
+                cost = UNPACKED_CALL_COST + images * heads[0].height * heads[0].width
+                self._unpacked_cost += PACKING_COST if plan.needs_grad else cost  # the backward pass needs it packed
+            if self._unpacked_cost >= PACKING_COST:  # the programs so far would keep the unpacked weights in memory
+                self._run_pass = cached_program(partial(_build_pass, self._weights))
+        return self._unpacked_cost >= PACKING_COST
+
     def _launch(self, builder: type, plan: Plan, arrays: Sequence[Floats], threads: int | None, **flags: bool) -> None:
         """Run a pass on each part of a batch. The arrays are the tape, and then the maps for the builder's `build`."""
         threads = thread_count(threads)
@@ -109,6 +123,6 @@ def _split_batch(x: Floats, threads: int) -> tuple[int, int]:
 
 
 def _build_pass(
-    tensors: Mapping[str, Floats], program: Program, builder: Any, plan: Plan, tape: Address, *maps: Map, **flags: bool
+    weights: PackedWeights, program: Program, builder: Any, plan: Plan, tape: Address, *maps: Map, **flags: bool
 ) -> None:
-    builder(tensors, program, plan, tape, maps[0].images).build(*maps, **flags)
+    builder(weights, program, plan, tape, maps[0].images).build(*maps, **flags)

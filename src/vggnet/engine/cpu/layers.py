@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from vggnet.architecture import Conv, MaxPool, Shape
 from vggnet.architecture.geometry import WindowStep
-from vggnet.engine.cpu.kernels import distance, jobs, layout, pointwise
+from vggnet.engine.cpu.kernels import distance, jobs, layout, pointwise, stem
 from vggnet.engine.cpu.kernels.jobs import NO_MAP, Address, Map
 from vggnet.engine.cpu.kernels.memory import ceil_div
 from vggnet.engine.cpu.plan import builder, conv
@@ -33,7 +33,7 @@ def _maps_like(x: Floats, *, wanted: bool = True) -> Floats:
 
 
 def convolve(x: Floats, weight: Floats, bias: ArrayLike, *, relu: bool, threads: int) -> Floats:
-    """Return the convolution with (O, C, 3, 3) weights and a padding of 1. It always takes Winograd's method."""
+    """Return the convolution with (O, C, 3, 3) weights and a padding of 1."""
     y = new_maps(len(x), Shape(len(weight), *x.shape[2:]))
     _convolve(threads, x, without_gaps(weight), y, channel_table(len(weight), 1, bias), relu)
     return y
@@ -43,7 +43,7 @@ def convolve(x: Floats, weight: Floats, bias: ArrayLike, *, relu: bool, threads:
 def _convolve(program: Program, x: Map, weight: Map, y: Map, table: Address, relu: bool) -> None:
     x, epilogue = with_whole_vectors(program, x), table_epilogue(table, y.channels, relu)
     job = jobs.ConvJob(x, y, epilogue, _packed(program, weight), kernel=3, stride=1, padding=1)
-    conv.WINOGRAD.add_forward(program, job)
+    (conv.STEM if x.channels <= stem.MAX_CHANNELS else conv.WINOGRAD).add_forward(program, job)
 
 
 def convolve_backward(

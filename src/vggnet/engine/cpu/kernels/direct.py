@@ -6,7 +6,7 @@ longer than copying out each output's window and multiplying that with the weigh
 
 from vggnet.engine.cpu.kernels.jobs import ConvGradientJob, ConvJob, Map
 from vggnet.engine.cpu.kernels.layout import transpose
-from vggnet.engine.cpu.kernels.memory import ceil_div, fill, floats, helper, longs, pixel, read, split_range
+from vggnet.engine.cpu.kernels.memory import ceil_div, fill, floats, helper, longs, pixel, position, read, split_range
 from vggnet.engine.cpu.kernels.pointwise import store_sums
 from vggnet.engine.cpu.kernels.products import PREFETCH_FLOATS, multiply
 from vggnet.engine.cpu.kernels.simd import Int, Pointer, Vector, loop, routine, select
@@ -21,20 +21,15 @@ BACKWARD_SCRATCH_SIZE = (BACKWARD_POSITIONS + PANEL) * DEPTH + ROWS * PANEL
 
 
 @helper
-def _is_shallow(job: ConvJob) -> bool:
-    """Return whether one product takes a whole window, as of an RGB image, and not DEPTH channels of one tap."""
-    return job.input.channels * job.kernel**2 + LANES <= DEPTH
-
-
-@helper
 def _product_count(job: ConvJob) -> int:
-    return 1 if _is_shallow(job) else ceil_div(job.input.channels, DEPTH) * job.kernel**2
+    """Return the products in a window. Each takes DEPTH channels of one tap."""
+    return ceil_div(job.input.channels, DEPTH) * job.kernel**2
 
 
 def strided_scratch_size(job: ConvJob) -> int:
-    """Return the floats for a shallow window's weights, a panel's sums, the windows, and the outputs' addresses."""
+    """Return the floats for a panel's sums, the windows, and the outputs' addresses."""
     positions = ceil_div(job.output.rows * job.output.width, job.blocks)
-    return CACHE_LINE + DEPTH * PANEL + positions * (PANEL + _product_count(job) * DEPTH + 2)
+    return CACHE_LINE + positions * (PANEL + _product_count(job) * DEPTH + 2)
 
 
 def convolve_strided(address: int, task: int, scratch: int) -> None:
@@ -43,24 +38,24 @@ def convolve_strided(address: int, task: int, scratch: int) -> None:
     output = job.output
     block, panel = divmod(task, ceil_div(output.channels, PANEL))
     first, count = split_range(output.images * output.height * output.width, job.blocks, block)
-    buffer, sums = scratch + CACHE_LINE, scratch + CACHE_LINE + DEPTH * PANEL
+    sums = scratch + CACHE_LINE
     windows = sums + count * PANEL
     addresses = longs(windows + _product_count(job) * count * DEPTH)
     if switch_to_block(scratch, block):
-        image, y, x = _position(output, first)
+        image, y, x = position(output, first)
         for i in range(count):
             addresses[i] = pixel(output, image, y, x)
             _gather(job, image, y, x, windows + i * DEPTH, count * DEPTH)
             image, y, x = _next_position(output, image, y, x)
     channel = panel * PANEL
-    _multiply(job, job.weights + channel * job.input.channels * job.kernel**2, count, windows, sums, buffer)
+    _multiply(job, job.weights + channel * job.input.channels * job.kernel**2, count, windows, sums)
     scale, shift = job.epilogue.scale + channel, job.epilogue.shift + channel
     for i in range(count):
         store_sums(PANEL, sums + i * PANEL, scale, shift, job.epilogue.relu, addresses[i] + channel)
 
 
 @helper
-def _multiply(job: ConvJob, panel: int, count: int, windows: int, sums: int, buffer: int) -> None:
+def _multiply(job: ConvJob, panel: int, count: int, windows: int, sums: int) -> None:
     """Multiply `count` windows with a panel of weights, in groups of rows that fit the registers."""
     channels, taps = job.input.channels, job.kernel**2
     ahead = panel
@@ -69,10 +64,6 @@ def _multiply(job: ConvJob, panel: int, count: int, windows: int, sums: int, buf
     for product in range(_product_count(job)):
         start, tap = product // taps * DEPTH, product % taps
         weights, depth, stride = panel + (start * taps + tap) * PANEL, min(DEPTH, channels - start), taps * PANEL
-        if _is_shallow(job):
-            weights, depth, stride = buffer, channels * taps, PANEL
-            for value in range(depth):  # into the window's order
-                _copy(PANEL, panel + (value % channels * taps + value // channels) * PANEL, 1, buffer + value * PANEL)
         i, ahead = 0, max(ahead, weights + depth * stride)
         for group in range(groups):
             height = rows + 1 if group < extra_rows else rows
@@ -84,20 +75,14 @@ def _multiply(job: ConvJob, panel: int, count: int, windows: int, sums: int, buf
 
 @helper
 def _gather(job: ConvJob, image: int, y: int, x: int, window: int, plane: int) -> None:
-    """Copy what one output sees. In a shallow window each copy overwrites what the last one had too much."""
+    """Copy what one output sees."""
     input, tap = job.input, 0
-    step = input.channels if _is_shallow(job) else plane
     top, left = y * job.stride - job.padding, x * job.stride - job.padding
-    has_runs = _is_shallow(job) and input.pixel_stride == input.channels and 0 <= left <= input.width - job.kernel
     for row in range(top, top + job.kernel):
-        if has_runs and 0 <= row < input.height:
-            _copy(job.kernel * step, pixel(input, image, row, left), 1, window + tap * step)
-            tap += job.kernel
-            continue
         for column in range(left, left + job.kernel):
             is_inside = 0 <= row < input.height and 0 <= column < input.width
             for start in range(0, input.channels, DEPTH):
-                destination = window + start // DEPTH * job.kernel**2 * plane + tap * step
+                destination = window + (start // DEPTH * job.kernel**2 + tap) * plane
                 values = pixel(input, image, row, column) + start if is_inside else destination
                 _copy(min(DEPTH, input.channels - start), values, int(is_inside), destination)
             tap += 1
@@ -119,7 +104,7 @@ def convolve_backward(address: int, task: int, scratch: int) -> None:
     job = read(ConvGradientJob, address)
     grad_output, grad_input = job.grad_output, job.grad_input
     for index in range(grad_input.images * grad_input.height * grad_input.width):
-        image, y, x = _position(grad_input, index)
+        image, y, x = position(grad_input, index)
         fill(pixel(grad_input, image, y, x) + task * PANEL, PANEL, 0.0)
     positions = grad_output.images * grad_output.height * grad_output.width
     for first_output in range(0, grad_output.channels, BACKWARD_OUTPUTS):
@@ -136,7 +121,7 @@ def _scatter(job: ConvGradientJob, first_input: int, first_output: int, start: i
     grads, transposed = scratch, scratch + BACKWARD_POSITIONS * DEPTH
     sums = transposed + PANEL * DEPTH
     for i in range(count):
-        image, y, x = _position(grad_output, start + i)
+        image, y, x = position(grad_output, start + i)
         values = floats(pixel(grad_output, image, y, x) + first_output)
         for lane in range(outputs):
             floats(grads)[i * DEPTH + lane] = values[lane]
@@ -148,7 +133,7 @@ def _scatter(job: ConvGradientJob, first_input: int, first_output: int, start: i
         for lane in range(0, outputs, PANEL):
             transpose(block + lane, channel_size, transposed + lane * PANEL, PANEL, inputs, PANEL, WIDE_PANEL)
         down, across = divmod(tap, kernel)
-        image, y, x = _position(grad_output, start)
+        image, y, x = position(grad_output, start)
         for i in range(count):
             if i % ROWS == 0:
                 multiply(min(ROWS, count - i), grads + i * DEPTH, transposed, PANEL, outputs, sums, 0, transposed)
@@ -161,15 +146,8 @@ def _scatter(job: ConvGradientJob, first_input: int, first_output: int, start: i
 
 
 @helper
-def _position(maps: Map, index: int) -> tuple[int, int, int]:
-    """Return the image, y and x of a pixel, counted across, then down, then through the images."""
-    row, x = divmod(index, maps.width)
-    return row // maps.height, row % maps.height, x
-
-
-@helper
 def _next_position(maps: Map, image: int, y: int, x: int) -> tuple[int, int, int]:
-    """Return the following `_position`, without a division."""
+    """Return the following `position`, without a division."""
     if x + 1 < maps.width:
         return image, y, x + 1
     return (image, y + 1, 0) if y + 1 < maps.height else (image + 1, 0, 0)

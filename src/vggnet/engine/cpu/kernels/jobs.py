@@ -171,6 +171,14 @@ class PackJob(NamedTuple):
     unpack: int = 0  # whether `plain` is the one that is written
 
 
+class RoundJob(NamedTuple):
+    """A copy of weights in wide panels to bfloat16."""
+
+    input: Address
+    output: Address
+    rows: int  # of WIDE_PANEL weights
+
+
 class CompareJob(NamedTuple):
     """A weighted distance between two maps."""
 
@@ -200,9 +208,14 @@ class ConvJob(NamedTuple):
     panel_width: int = PANEL
     blocks: int = 1  # the output positions or cells are split into this many, and a task takes one
     shared: Address = 0  # what an earlier step has prepared: lists of nonzero inputs, or a transformed operand
+    pool: int = 0  # whether a 2x2 max-pool follows, in Winograd's method or a stem
+
+    # Only the sparse method has these.
+    bfloat16: int = 0  # whether the weights are rounded to that. Packed ones then take half the space.
+    unpacked: int = 0  # whether `weights` is instead a table: for each LANES outputs, their byte address as an int64
 
     # Only Winograd's method has the rest.
-    pool: int = 0  # whether a 2x2 max-pool follows
+    scales: Address = 0  # for products in integers: the weights', as [panel][channel block][product][PANEL]
     tile: int = 0  # outputs along a tile's side
     cell: int = 1  # tiles along a cell's side
     cells_across: int = 0
@@ -213,6 +226,17 @@ class ConvJob(NamedTuple):
 
     def slice_cell_rows(self, first: int, count: int) -> Self:
         return self._replace(first_cell=first * self.cells_across, cells=count * self.cells_across)
+
+
+NO_CONV = ConvJob(NO_MAP, NO_MAP, NO_EPILOGUE, weights=0, kernel=0, stride=0, padding=0)
+
+
+class WinogradJob(NamedTuple):
+    """A convolution by Winograd's method. If it has a stem, it makes its own input, and that map is never stored."""
+
+    conv: ConvJob
+    stem: ConvJob
+    relu_mask: Map  # where the stem saves it, if anywhere
 
 
 class ConvGradientJob(NamedTuple):

@@ -1,9 +1,9 @@
 """Moves maps and weights from one layout to another."""
 
-from vggnet.engine.cpu.kernels.jobs import PackJob, SwapLayoutJob
+from vggnet.engine.cpu.kernels.jobs import PackJob, RoundJob, SwapLayoutJob
 from vggnet.engine.cpu.kernels.memory import ceil_div, fill, floats, helper, pixel, read
-from vggnet.engine.cpu.kernels.simd import Int, Pointer, loop, routine, transposed
-from vggnet.engine.cpu.runtime.target import LANES, PANEL
+from vggnet.engine.cpu.kernels.simd import Int, Pointer, Words, loop, routine, transposed
+from vggnet.engine.cpu.runtime.target import LANES, PANEL, WIDE_PANEL
 
 TASK_PIXELS = 1024
 PREFETCH_PIXELS = 48
@@ -53,6 +53,20 @@ def pack_weights(address: int, task: int, scratch: int) -> None:
                     transpose(packed, row, plain, job.output_stride, depth, width, 0)
                 else:
                     transpose(plain, job.output_stride, packed, row, width, depth, job.input_panel_stride)
+
+
+def round_weights(address: int, task: int, scratch: int) -> None:
+    """Round packed weights to bfloat16, as `multiply_sparse` reads them. There is one task."""
+    _round_rows(*read(RoundJob, address))
+
+
+@routine
+def _round_rows(input: Pointer, output: Pointer, rows: Int) -> None:
+    half = WIDE_PANEL // 2
+    with loop(0, rows) as row:
+        for lane in range(0, half, LANES):
+            low, high = (input[row * WIDE_PANEL + lane + gap].to_bfloat16().bits().shifted_down() for gap in (0, half))
+            output[row * half + lane] = Words.joined(low, high).floats()
 
 
 @helper

@@ -68,6 +68,13 @@ def pixel(maps: Map, image: int, y: int, x: int) -> int:
 
 
 @helper
+def position(maps: Map, index: int) -> tuple[int, int, int]:
+    """Return the image, y and x of a pixel, counted across, then down, then through the images."""
+    row, x = divmod(index, maps.width)
+    return row // maps.height, row % maps.height, x
+
+
+@helper
 def fill(address: int, count: int, value: float) -> None:
     for index in range(count):
         floats(address)[index] = value

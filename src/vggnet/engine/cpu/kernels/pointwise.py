@@ -51,13 +51,14 @@ def save_relu_mask(address: int, task: int, scratch: int) -> None:
     """Store a bit for each of a ReLU's outputs, set if it is positive. A task is one row."""
     output, mask = read(ReluMaskJob, address)
     image, y = divmod(task, output.height)
-    _save_mask(pixel(output, image, y, 0), output.width, output.pixel_stride, mask.channels, pixel(mask, image, y, 0))
+    save_mask(pixel(output, image, y, 0), 0, output.width, output.pixel_stride, mask.channels, pixel(mask, image, y, 0))
 
 
 @routine
-def _save_mask(values: Pointer, width: Int, stride: Int, groups: Int, mask: Pointer) -> None:
+def save_mask(values: Pointer, left: Int, width: Int, stride: Int, groups: Int, mask: Pointer) -> None:
+    """Store the bits of `width` pixels in a row of a mask, from its column `left` on."""
     with loop(0, width) as x, loop(0, groups) as group:
-        mask.store_mask(x * groups + group, values + x * stride + group * MASK_GROUP)
+        mask.store_mask((left + x) * groups + group, values + x * stride + group * MASK_GROUP)
 
 
 def relu_backward(address: int, task: int, scratch: int) -> None:

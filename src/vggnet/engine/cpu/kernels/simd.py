@@ -8,13 +8,14 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from math import nan
 from typing import Any
 
 from llvmlite import ir
 
 from vggnet.engine.cpu.runtime.target import LANES, MASK_GROUP
 
-F32, I8, I32, I64 = ir.FloatType(), ir.IntType(8), ir.IntType(32), ir.IntType(64)
+F32, I8, I16, I32, I64 = ir.FloatType(), ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64)
 VECTOR, INTEGERS, MASK = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES), ir.IntType(MASK_GROUP)
 
 ROUTINES: list[Routine] = []
@@ -66,6 +67,9 @@ class Int(Value):
     def __and__(self, other: Int | int) -> Int:
         return Int(builder().and_(self.ir, Int.of(other).ir))
 
+    def __rshift__(self, bits: int) -> Int:
+        return Int(builder().ashr(self.ir, I64(bits)))
+
     def __gt__(self, other: Int | int) -> Int:
         return Int(builder().zext(builder().icmp_signed(">", self.ir, Int.of(other).ir), I64))
 
@@ -89,6 +93,21 @@ class Vector(Value):
     def __mul__(self, other: Vector | float) -> Vector:
         return Vector(builder().fmul(self.ir, Vector.of(other).ir, flags=("contract",)))
 
+    def __truediv__(self, other: Vector) -> Vector:
+        return Vector(builder().fdiv(self.ir, other.ir))
+
+    def sqrt(self) -> Vector:
+        return Vector(call_function(builder(), f"llvm.sqrt.v{LANES}f32", VECTOR, self.ir))
+
+    def bits(self) -> Words:
+        return Words(builder().bitcast(self.ir, INTEGERS))
+
+    def to_bfloat16(self) -> Vector:
+        """Round to the nearest float whose low 16 bits are zero."""
+        rounded = (self.bits() + Words.of(1 << 15)).high_half().floats()
+        is_nan = builder().fcmp_unordered("uno", self.ir, self.ir)  # whose bits could carry into the sign
+        return Vector(builder().select(is_nan, Vector.of(nan).ir, rounded.ir))
+
     def at_least(self, floor: Vector) -> Vector:
         """Return the larger of the two; a NaN in `self` stays."""
         return Vector(builder().select(builder().fcmp_ordered(">", floor.ir, self.ir), floor.ir, self.ir))
@@ -108,6 +127,49 @@ class Vector(Value):
         masked = builder().and_(_broadcast(builder().trunc(bits.ir, I32)), lane_bits)
         is_set = builder().icmp_unsigned("==", masked, lane_bits)
         return Vector(builder().select(is_set, self.ir, Vector.of(0).ir))
+
+
+class Words(Value):
+    """LANES 32-bit integers, each of which may be two 16-bit halves."""
+
+    @staticmethod
+    def of(value: int) -> Words:
+        return Words(INTEGERS([value] * LANES))
+
+    @staticmethod
+    def joined(low: Words, high: Words) -> Words:
+        """Return the low halves of both, side by side."""
+        return Words(builder().or_(builder().and_(low.ir, Words.of(0xFFFF).ir), high.low_half().ir))
+
+    def __add__(self, other: Words) -> Words:
+        return Words(builder().add(self.ir, other.ir))
+
+    def __mul__(self, other: Words) -> Words:
+        """Multiply the signed halves, and add each word's two products: x86's `pmaddwd`, or with a sum `vpdpwssd`."""
+        halves, wide = ir.VectorType(I16, 2 * LANES), ir.VectorType(I32, 2 * LANES)
+        products = builder().mul(*(builder().sext(builder().bitcast(one.ir, halves), wide) for one in (self, other)))
+        picks = (INTEGERS(list(range(half, 2 * LANES, 2))) for half in (0, 1))
+        return Words(builder().add(*(builder().shuffle_vector(products, products, lanes) for lanes in picks)))
+
+    def low_half(self) -> Words:
+        """Return the low half in the place of the high one, with zeros below it."""
+        return Words(builder().shl(self.ir, Words.of(16).ir))
+
+    def high_half(self) -> Words:
+        """Return the high half, with zeros below it."""
+        return Words(builder().and_(self.ir, Words.of(-1 << 16).ir))
+
+    def shifted_down(self) -> Words:
+        """Return the high half in the place of the low one."""
+        return Words(builder().lshr(self.ir, Words.of(16).ir))
+
+    def floats(self) -> Vector:
+        """Return the same bits as floats."""
+        return Vector(builder().bitcast(self.ir, VECTOR))
+
+    def to_float(self) -> Vector:
+        """Return the same values as floats."""
+        return Vector(builder().sitofp(self.ir, VECTOR))
 
 
 def _broadcast(scalar: Any) -> Any:
@@ -135,6 +197,18 @@ class Pointer(Value):
     def splat(self, offset: Int | int) -> Vector:
         """Load one float into every lane."""
         return Vector(_broadcast(builder().load((self + offset).ir)))
+
+    def gather(self, offsets: list[Int]) -> Vector:
+        """Load a float for each lane, from these offsets in bytes."""
+        values = VECTOR(None)
+        for lane, offset in enumerate(offsets):
+            place = builder().bitcast(builder().gep(self._to(I8), [offset.ir]), F32.as_pointer())
+            values = builder().insert_element(values, builder().load(place, align=1), I32(lane))
+        return Vector(values)
+
+    def store_float(self, offset: Int | int, source: Pointer) -> None:
+        """Copy one float."""
+        builder().store(builder().load(source.ir), (self + offset).ir)
 
     def integer(self, offset: Int | int) -> Int:
         """Load the 32-bit integer that is stored in place of a float."""
@@ -165,19 +239,20 @@ class Pointer(Value):
 
 
 class Accumulator:
-    """A vector that a `loop` adds to or changes. It lives in a register."""
+    """A vector that a `loop` adds to or changes. It lives in a register, and starts from zero."""
 
-    def __init__(self) -> None:
-        self._slot = _variable(VECTOR)
-        self.set(Vector.of(0))
+    def __init__(self, kind: type[Vector | Words] = Vector) -> None:
+        zero = kind.of(0)
+        self._kind, self._slot = kind, _variable(zero.ir.type)
+        self.set(zero)
 
-    def get(self) -> Vector:
-        return Vector(builder().load(self._slot))
+    def get(self) -> Any:
+        return self._kind(builder().load(self._slot))
 
-    def set(self, value: Vector) -> None:
+    def set(self, value: Vector | Words) -> None:
         builder().store(value.ir, self._slot)
 
-    def add(self, value: Vector) -> None:
+    def add(self, value: Vector | Words) -> None:
         self.set(self.get() + value)
 
 

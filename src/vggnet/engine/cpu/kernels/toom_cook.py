@@ -15,6 +15,8 @@ POINTS = {4: (1,), 6: (0.625, 1.5), 8: (0.5, 1, 2), 9: (0.25, 0.625, 1.125, 2.25
 
 TILES = {3: (2, 4, 6, 7, 8), 5: (4,)}
 """The tile sides that are compiled for each kernel size."""
+INTEGER_TILES = (4, 6, 7)
+"""Those whose 3x3 weights can be quantized."""
 
 
 class Matrices(NamedTuple):

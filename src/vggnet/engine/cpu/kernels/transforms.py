@@ -1,6 +1,6 @@
 """Winograd's three transforms, one axis at a time, on vectors of channels."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import reduce
 from operator import add
 
@@ -9,13 +9,15 @@ from numpy.typing import NDArray
 
 from vggnet.engine.cpu.kernels.memory import ceil_div
 from vggnet.engine.cpu.kernels.pointwise import VectorEpilogue
+from vggnet.engine.cpu.kernels.quantization import PAIR_GAP, PAIRS, pair, pair_loop
 from vggnet.engine.cpu.kernels.simd import Int, Pointer, Vector, cases, loop, routine, select, stack, table
-from vggnet.engine.cpu.kernels.toom_cook import POINTS, TILES, Matrices, matrices
+from vggnet.engine.cpu.kernels.toom_cook import INTEGER_TILES, POINTS, TILES, Matrices, matrices
 from vggnet.engine.cpu.runtime.target import CACHE_LINE, DEPTH, LANES, PANEL
 
 MAX_SPAN = max(POINTS)
 WEIGHT_PLANE = DEPTH * PANEL + CACHE_LINE
 """Floats between the weights of one product and the next. The extra line spreads them over the cache's sets."""
+INTEGER_WEIGHT_PLANE = ((PAIRS + 1) * PANEL // CACHE_LINE | 1) * CACHE_LINE
 
 
 def _dot(factors: Iterable[float], values: Iterable[Vector]) -> Vector:
@@ -24,9 +26,8 @@ def _dot(factors: Iterable[float], values: Iterable[Vector]) -> Vector:
     return reduce(add, (value if factor == 1 else value * factor for factor, value in terms))
 
 
-def _evaluate(matrix: NDArray[np.float64], pairs: int, values: Sequence[Vector]) -> list[Vector]:
-    """Return `matrix @ values`, where the rows of a point and its negative share their even and odd terms."""
-    results = []
+def _evaluate(matrix: NDArray[np.float64], pairs: int, values: Sequence[Vector]) -> Iterator[Vector]:
+    """Yield `matrix @ values`, where the rows of a point and its negative share their even and odd terms."""
     for rows in matrix[: 2 * pairs].reshape(pairs, 2, -1):
         halves, factors = [], []
         for parity in (0, 1):
@@ -35,8 +36,8 @@ def _evaluate(matrix: NDArray[np.float64], pairs: int, values: Sequence[Vector])
             pivot = np.flatnonzero(terms[0] == 1 if 1 in terms[0] else terms[0])[-1]
             halves.append(_dot(terms[0] / terms[0, pivot], values[parity::2]))
             factors.append(terms[:, pivot])
-        results += [_dot(row, halves) for row in np.transpose(factors)]
-    return results + [_dot(row, values) for row in matrix[2 * pairs :]]
+        yield from (_dot(row, halves) for row in np.transpose(factors))
+    yield from (_dot(row, values) for row in matrix[2 * pairs :])
 
 
 def _interpolate(matrix: NDArray[np.float64], pairs: int, values: Sequence[Vector]) -> list[Vector]:
@@ -121,30 +122,59 @@ def transform_weight_gradient(span: Int, row: Int, sums: Pointer, plane: Int, de
                     taps[(y * 3 + x) * PANEL] += value * factor
 
 
+def _transformed_row(taps: Pointer, factors: Pointer, size: int, side: int) -> Iterator[Vector]:
+    """Yield one row of a vector of filters' transform. `factors` is that row of the matrix."""
+    _, matrix, _, pairs = matrices(side + size - 1, size)
+    columns = [reduce(add, (taps[(y * size + x) * PANEL] * factors.splat(y) for y in range(size))) for x in range(size)]
+    return _evaluate(matrix, pairs, columns)
+
+
+def _prefetch_next_weights(weights: Pointer, size: int, span: int, turn: Int, turns: int = 1) -> None:
+    """Emit a share of fetching the next DEPTH channels, from their end. Few tiles leave `multiply` too little time."""
+    channel_size = size * size * PANEL
+    fetched = ceil_div(turns * channel_size // CACHE_LINE, 2 * span) * CACHE_LINE
+    for line in range(CACHE_LINE, fetched + 1, CACHE_LINE):
+        (weights + 2 * DEPTH * channel_size + turn * -fetched).prefetch(-line, level=2)
+
+
 @routine
 def transform_weights(
     kernel: Int, tile: Int, first: Int, rows: Int, weights: Pointer, depth: Int, output: Pointer
 ) -> None:
     """Transform some rows of the weights for `depth` input channels of a panel, into [product][channel][PANEL]."""
     for size, side in _variants(kernel, tile):
-        _, matrix, _, pairs = matrices(side + size - 1, size)
-        factors = table(matrix.flat) + first * size
-        span, channel_size = len(matrix), size * size * PANEL
-        # Few tiles leave `multiply` too little time to fetch the next weights, so this works back from their end.
-        end_of_next = weights + 2 * DEPTH * channel_size
-        fetched = ceil_div(channel_size // CACHE_LINE, 2 * span) * CACHE_LINE
+        span = side + size - 1
+        factors = table(matrices(span, size).weights.flat) + first * size
         with loop(0, depth) as channel, loop(0, rows) as row:
-            for line in range(CACHE_LINE, fetched + 1, CACHE_LINE):
-                (end_of_next + (first * DEPTH + channel * rows + row) * -fetched).prefetch(-line, level=2)
-            taps, out = weights + channel * channel_size, output + channel * PANEL + row * (span * WEIGHT_PLANE)
-            row_factors = [(factors + row * size).splat(y) for y in range(size)]
+            _prefetch_next_weights(weights, size, span, first * DEPTH + channel * rows + row)
+            taps = weights + channel * (size * size * PANEL)
+            out = output + channel * PANEL + row * (span * WEIGHT_PLANE)
             for lane in range(0, PANEL, LANES):
-                columns = []
-                for x in range(size):
-                    terms = (taps[(y * size + x) * PANEL + lane] * row_factors[y] for y in range(size))
-                    columns.append(reduce(add, terms))
-                for x, value in enumerate(_evaluate(matrix, pairs, columns)):
+                for x, value in enumerate(_transformed_row(taps + lane, factors + row * size, size, side)):
                     out[x * WEIGHT_PLANE + lane] = value
+
+
+@routine
+def transform_weights_to_integers(
+    tile: Int, first: Int, rows: Int, weights: Pointer, depth: Int, scales: Pointer, output: Pointer
+) -> None:
+    """Do as `transform_weights` for a 3x3 kernel, and quantize by scales[product][PANEL]. See `multiply_integers`."""
+    for side in cases(tile, INTEGER_TILES):
+        span = side + 2
+        factors, first_scales = table(matrices(span, 3).weights.flat) + first * 3, scales + first * (span * PANEL)
+        with loop(0, rows * span) as product:
+            for lane in range(0, PANEL, LANES):
+                steps = output + product * INTEGER_WEIGHT_PLANE + PAIRS * PANEL
+                steps[lane] = Vector.of(1) / first_scales[product * PANEL + lane]
+        with pair_loop(depth) as (word, channel), loop(0, rows) as row:
+            _prefetch_next_weights(weights, 3, span, first * PAIRS + word * rows + row, turns=2)
+            with loop(0, PANEL, LANES) as vector:
+                taps = (weights + (channel + gap) * (9 * PANEL) + vector for gap in (0, PAIR_GAP))
+                out = output + word * PANEL + row * (span * INTEGER_WEIGHT_PLANE) + vector
+                row_scales = first_scales + row * (span * PANEL) + vector
+                lows, highs = (_transformed_row(filters, factors + row * 3, 3, side) for filters in taps)
+                for x, (low, high) in enumerate(zip(lows, highs, strict=True)):
+                    out[x * INTEGER_WEIGHT_PLANE] = pair(low, high, row_scales[x * PANEL]).floats()
 
 
 @routine
@@ -186,11 +216,18 @@ def transform_output_tile(
 
 @routine
 def pool_cell(
-    input: Pointer, side: Int, output: Pointer, row_stride: Int, pixel_stride: Int, height: Int, width: Int
+    input: Pointer,
+    input_row: Int,
+    input_pixel: Int,
+    output: Pointer,
+    output_row: Int,
+    output_pixel: Int,
+    height: Int,
+    width: Int,
 ) -> None:
-    """Write the 2x2 max-pool of a panel's [side][side][PANEL] outputs."""
+    """Write `height` by `width` outputs of the 2x2 max-pool of one panel, given each side's strides."""
     with loop(0, height) as y, loop(0, width) as x:
-        corner = input + (y * side + x) * (2 * PANEL)
+        corner = input + (y * input_row + x * input_pixel) * 2
         for lane in range(0, PANEL, LANES):
-            window = [(corner + side * (i * PANEL))[j * PANEL + lane] for i in (0, 1) for j in (0, 1)]
-            (output + y * row_stride + x * pixel_stride)[lane] = reduce(Vector.maximum, window)
+            window = [(corner + input_row * i + input_pixel * j)[lane] for i in (0, 1) for j in (0, 1)]
+            (output + y * output_row + x * output_pixel)[lane] = reduce(Vector.maximum, window)

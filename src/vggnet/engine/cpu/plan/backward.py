@@ -4,8 +4,9 @@ import numpy as np
 
 from vggnet.engine.cpu.kernels import lrn, pointwise
 from vggnet.engine.cpu.kernels.jobs import NO_MAP, LrnGradientJob, Map, ReluMaskJob
-from vggnet.engine.cpu.plan.builder import PassBuilder, add_copy, add_pool_gradient, constant_epilogue
+from vggnet.engine.cpu.plan.builder import add_copy, add_pool_gradient, constant_epilogue
 from vggnet.engine.cpu.plan.conv import add_input_gradient
+from vggnet.engine.cpu.plan.passes import PassBuilder
 from vggnet.engine.cpu.plan.tape import Saved
 from vggnet.weights.fusion import fold
 
@@ -53,7 +54,7 @@ class BackwardBuilder(PassBuilder):
             if stage.relu:
                 program.add(pointwise.relu_backward, ReluMaskJob(grad, tape[index].relu_mask), grad.rows)
             if stage.norm:
-                scale, _ = fold(self.tensors, stage.conv, stage.norm)
+                scale, _ = fold(self.weights.tensors, stage.conv, stage.norm)
                 add_copy(program, grad, grad, constant_epilogue(program, grad.channels, scale))
             if stage.conv or stage.pool or stage.lrn:
                 # The first stage writes the result itself, unless that must be scaled or added. Only a pool can add.
@@ -69,7 +70,8 @@ class BackwardBuilder(PassBuilder):
     def _add_stage(self, index: int, grad_output: Map, grad_input: Map, saved: Saved, accumulate: bool) -> None:
         stage = self.plan.stages[index]
         if stage.conv:
-            add_input_gradient(self.program, stage.conv, grad_output, grad_input, self.weights(stage.conv.name))
+            packed = self.packed(stage.conv)
+            add_input_gradient(self.program, stage.conv, grad_output, grad_input, packed, self.weights.flipped)
         elif stage.pool:
             add_pool_gradient(self.program, stage.pool, grad_output, grad_input, saved, accumulate=accumulate)
         elif stage.lrn:

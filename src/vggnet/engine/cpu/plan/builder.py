@@ -1,46 +1,18 @@
-"""What all programs are built from: steps for copies, pools and hashes, and the base of the two passes' builders."""
+"""What all programs are built from: steps for copies, pools and hashes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from vggnet.architecture import LRN, GlobalPool, L2Pool, MaxPool, Pool, Shape
+from vggnet.architecture import GlobalPool, L2Pool, MaxPool, Pool, Shape
 from vggnet.architecture.geometry import WindowStep
 from vggnet.engine.cpu.kernels import jobs, pointwise, pooling, ties
 from vggnet.engine.cpu.kernels.jobs import Address, Epilogue, Map
-from vggnet.engine.cpu.plan.tape import Saved, lay_out
+from vggnet.engine.cpu.plan.tape import Saved
 from vggnet.engine.cpu.runtime.program import Program
-from vggnet.engine.cpu.runtime.target import PANEL, WIDE_PANEL, round_up
-from vggnet.engine.plan import Plan
+from vggnet.engine.cpu.runtime.target import WIDE_PANEL, round_up
 from vggnet.weights import Floats
-
-MIN_LARGE_MAP = 56 * 56
-"""From this many pixels on, images take a layer one by one and stay in cache. Smaller ones share its weights."""
-
-
-class PassBuilder:
-    """Writes a forward or backward pass over a plan's stages into a program."""
-
-    def __init__(self, tensors: Mapping[str, Floats], program: Program, plan: Plan, tape: Address, images: int) -> None:
-        self.tensors, self.program, self.plan = tensors, program, plan
-        self.tape = lay_out(plan, tape, images)
-        small = (index for index, shape in enumerate(plan.shapes[:-1]) if shape.height * shape.width < MIN_LARGE_MAP)
-        self.large_stage_count = next(small, len(plan.stages))
-        self.output_stages = [index for index, stage in enumerate(plan.stages) if stage.name in plan.outputs]
-
-    def next_map(self, previous: Map, shape: Shape, multiple: int = PANEL) -> Map:
-        """Return maps that last for one more stage. Two buffers take turns, so that they do not overlap `previous`."""
-        name = "pong" if previous.address == self.program.buffer("ping", 0) else "ping"
-        return self.program.new_map(name, previous.images, shape, multiple)
-
-    def weights(self, name: str) -> Address:
-        """Return the address of a convolution's packed weights."""
-        return self.program.constant(self.tensors[f"{name}.weight"])
-
-    def lrn_job(self, lrn: LRN, input: Map, output: Map) -> jobs.LrnJob:
-        constants = np.array([lrn.k, lrn.alpha, lrn.beta], np.float32)
-        return jobs.LrnJob(input, output, lrn.size, self.program.constant(constants))
 
 
 def channel_table(channels: int, *rows: ArrayLike, multiple: int = WIDE_PANEL) -> Floats:

@@ -11,13 +11,25 @@ from typing import NamedTuple
 import numpy as np
 
 from vggnet.architecture import Conv, FullyConnected, MaxPool, Shape
-from vggnet.engine.cpu.kernels import direct, jobs, layout, sparse, winograd
-from vggnet.engine.cpu.kernels.jobs import NO_EPILOGUE, Address, ConvGradientJob, ConvJob, Epilogue, Map
+from vggnet.engine.cpu.kernels import direct, jobs, layout, sparse, stem, weight_gradient, winograd
+from vggnet.engine.cpu.kernels.jobs import (
+    NO_CONV,
+    NO_EPILOGUE,
+    NO_MAP,
+    Address,
+    ConvGradientJob,
+    ConvJob,
+    Epilogue,
+    Map,
+    WinogradJob,
+)
 from vggnet.engine.cpu.kernels.memory import ceil_div, split_range
-from vggnet.engine.cpu.kernels.toom_cook import TILES
+from vggnet.engine.cpu.kernels.quantization import PAIR_GAP
+from vggnet.engine.cpu.kernels.toom_cook import INTEGER_TILES, TILES
 from vggnet.engine.cpu.plan.builder import add_copy, constant_epilogue
 from vggnet.engine.cpu.runtime.program import Program
-from vggnet.engine.cpu.runtime.target import DEPTH, PANEL, ROWS, WIDE_PANEL
+from vggnet.engine.cpu.runtime.target import DEPTH, LANES, PANEL, QUICK_INTEGERS, ROWS, WIDE_PANEL, round_up
+from vggnet.weights import Floats
 
 # What transforming one value costs, counted in multiply-adds.
 WEIGHT_TRANSFORM_COST = 4
@@ -44,17 +56,20 @@ STRIDED_POSITIONS = 96
 """Outputs in a block. They share each fetch of the weights, and their windows stay in cache."""
 MAX_SPARSE_SUMS = 32_768
 """Floats that a sparse task adds to. They stay in the second-level cache."""
+MIN_INTEGER_OUTPUTS = 32
+"""With fewer output channels, quantizing the inputs costs more than the products gain."""
 MAX_TINY_MAP = 16
 """The most pixels for the sparse method. So few leave many channels empty, whose weights are not even fetched."""
 
 
 class ConvMethod(NamedTuple):
-    """One way to run a convolution. The four are at the end of this file."""
+    """One way to run a convolution. They are all at the end of this file."""
 
     panel_width: int
     """The output channels that its weights are packed by, and that its output is padded to."""
     add_forward: Callable[[Program, ConvJob], None]
-    add_input_gradient: Callable[[Program, ConvGradientJob], None]
+    flips_weights: bool
+    """Whether its input's gradient is Winograd's method on flipped weights, and not the direct one."""
 
 
 def choose_method(conv: Conv, shape: Shape | None = None) -> ConvMethod:
@@ -67,6 +82,8 @@ def choose_method(conv: Conv, shape: Shape | None = None) -> ConvMethod:
     """
     if isinstance(conv, FullyConnected) or conv.kernel not in TILES or conv.stride > 2:
         return SPARSE
+    if shape and shape.channels <= stem.MAX_CHANNELS and conv.kernel == 3:
+        return STEM
     if conv.stride == 2:
         return STRIDED
     is_tiny = shape is not None and shape.height * shape.width <= MAX_TINY_MAP
@@ -109,11 +126,25 @@ def conv_jobs(conv: Conv, input: Map, output: Map, weights: Address, epilogue: E
     ]
 
 
-def add_input_gradient(program: Program, conv: Conv, grad_output: Map, grad_input: Map, weights: Address) -> None:
-    """Add the steps that take a gradient back through a convolution."""
+def add_input_gradient(
+    program: Program,
+    conv: Conv,
+    grad_output: Map,
+    grad_input: Map,
+    weights: Address,
+    flipped: Callable[[ConvGradientJob], Floats] | None = None,
+) -> None:
+    """Add the steps that take a gradient back through a convolution. They flip its weights, unless `flipped` has."""
     for block in conv_jobs(conv, grad_input, grad_output, weights, NO_EPILOGUE):
         job = ConvGradientJob(block.output, block.input, block.weights, conv.kernel, conv.stride, conv.padding)
-        choose_method(conv).add_input_gradient(program, job)
+        if not choose_method(conv).flips_weights:
+            panels = ceil_div(job.grad_input.channels, PANEL)
+            program.add(direct.convolve_backward, job, panels, direct.BACKWARD_SCRATCH_SIZE)
+        elif flipped:
+            _add_winograd_gradient(program, job, program.constant(flipped(job)))
+        else:
+            add_flipping(job, program, buffer := program.buffer("flipped weights", flipped_size(job)))
+            _add_winograd_gradient(program, job, buffer)
 
 
 # Winograd's method
@@ -129,6 +160,12 @@ def with_best_tile(job: ConvJob, *, is_gradient: bool = False) -> ConvJob:
     images = job.input.images if is_gradient else 1
     tiles = (tile for tile in TILES[job.kernel] if smallest <= tile <= largest)
     return _with_tile(job, min(tiles, key=lambda tile: _cost(_with_tile(unpooled, tile), images)))
+
+
+def suits_integers(job: ConvJob) -> bool:
+    """Return whether a tiled job's products can be in 16-bit integers, and are then quicker."""
+    fits = job.kernel == 3 and job.tile in INTEGER_TILES and job.input.channels % (2 * PAIR_GAP) == 0
+    return QUICK_INTEGERS and fits and job.output.channels >= MIN_INTEGER_OUTPUTS
 
 
 def should_fuse_pool(job: ConvJob) -> bool:
@@ -158,20 +195,22 @@ def _cost(job: ConvJob, images: int) -> int:
     return (job.tile + job.kernel - 1) ** 2 * per_product
 
 
-def add_tiled(program: Program, job: ConvJob) -> None:
-    """Add Winograd's steps for a `tiled` job. Either its weights or its inputs stay transformed, and are reused."""
-    inputs, outputs, threads = job.input.channels, job.output.channels, program.threads
-    products = (job.tile + job.kernel - 1) ** 2
-    tiles = job.cells * job.cell**2
-    panels = ceil_div(outputs, PANEL)
+def add_tiled(program: Program, job: ConvJob, stem: ConvJob = NO_CONV, relu_mask: Map = NO_MAP) -> None:
+    """Add Winograd's steps for a tiled job. Either its weights or its inputs stay transformed, and are reused.
+
+    With a `stem`, which is as in `WinogradJob`, it is always the weights.
+    """
+    threads, tiles, panels = program.threads, job.cells * job.cell**2, ceil_div(job.output.channels, PANEL)
     passes = ceil_div(tiles, MAX_KEPT_TILES)
 
     def add_products(part: ConvJob, tasks: int) -> None:
-        program.add(winograd.convolve_winograd, part, tasks, winograd.scratch_size(part))
+        whole = WinogradJob(part, stem, relu_mask)
+        program.add(winograd.convolve_winograd, whole, tasks, winograd.scratch_size(whole))
 
-    if tiles > outputs and products * inputs * outputs <= MAX_KEPT_WEIGHTS:
+    if stem.weights or (tiles > job.output.channels and winograd.weights_size(job) <= MAX_KEPT_WEIGHTS):
         # Few weights: they stay transformed, and the threads split the tiles.
-        block = max(MIN_BLOCK_TILES, BLOCK_FLOATS // (products * max(DEPTH, inputs)) // ROWS * ROWS)
+        tile_floats = winograd.inputs_size(job, job.cells) // tiles
+        block = max(MIN_BLOCK_TILES, BLOCK_FLOATS // tile_floats // ROWS * ROWS)
         job = job._replace(blocks=min(job.cells, ceil_div(tiles, block * threads) * threads), keeps_weights=True)
         if threads > MAX_THREADS_WITH_COPIES:
             job = job._replace(shared=program.buffer("shared", winograd.weights_size(job)))
@@ -184,7 +223,7 @@ def add_tiled(program: Program, job: ConvJob) -> None:
             blocks = min(cells, ceil_div(threads, panels))
             shared = program.buffer("shared", winograd.inputs_size(job, cells))
             part = job._replace(cells=cells, first_cell=job.first_cell + first, blocks=blocks, shared=shared)
-            program.add(winograd.transform_inputs_once, part, cells)
+            program.add(winograd.transform_inputs_once, part, cells, winograd.buffer_size(part))
             add_products(part, blocks * panels)
     else:
         # Many weights and few threads: each transforms the blocks of tiles that it works on.
@@ -204,20 +243,26 @@ def _add_winograd(program: Program, job: ConvJob) -> None:
     add_tiled(program, with_best_tile(job))
 
 
-def _add_winograd_gradient(program: Program, job: ConvGradientJob) -> None:
-    """Add the input's gradient as a forward convolution, on flipped and transposed weights."""
-    grad_output = _with_skipped_outputs(program, job) if job.stride == 2 else job.grad_output
-    inputs, outputs, taps = job.grad_input.channels, grad_output.channels, job.kernel**2
-    panels = ceil_div(inputs, PANEL)
+def flipped_size(job: ConvGradientJob) -> int:
+    return round_up(job.grad_input.channels, PANEL) * job.grad_output.channels * job.kernel**2
+
+
+def add_flipping(job: ConvGradientJob, program: Program, flipped: Address) -> None:
+    """Add a step that writes a job's weights flipped and transposed, and packed again."""
+    inputs, outputs, taps = job.grad_input.channels, job.grad_output.channels, job.kernel**2
     row = taps * PANEL
-    flipped = program.buffer("flipped weights", panels * outputs * row)
     last_tap = job.weights + row - PANEL
     flip = jobs.PackJob(
         last_tap, flipped, outputs=inputs, output_stride=row, inputs=outputs, input_panel_stride=inputs * row
     )
     flip = flip._replace(taps=taps, tap_stride=-PANEL)  # transposed above, and flipped here
-    program.add(layout.pack_weights, flip, panels)
-    epilogue, padding = constant_epilogue(program, inputs), job.kernel - 1 - job.padding
+    program.add(layout.pack_weights, flip, ceil_div(inputs, PANEL))
+
+
+def _add_winograd_gradient(program: Program, job: ConvGradientJob, flipped: Address) -> None:
+    """Add the input's gradient as a forward convolution, on flipped and transposed weights."""
+    grad_output = _with_skipped_outputs(program, job) if job.stride == 2 else job.grad_output
+    epilogue, padding = constant_epilogue(program, job.grad_input.channels), job.kernel - 1 - job.padding
     transposed = ConvJob(grad_output, job.grad_input, epilogue, flipped, job.kernel, stride=1, padding=padding)
     add_tiled(program, with_best_tile(transposed, is_gradient=True))
 
@@ -251,14 +296,19 @@ def add_weight_gradient(program: Program, input: Map, grad_output: Map) -> Addre
         input_size, grad_size = (winograd.inputs_size(job._replace(input=maps), cells) for maps in (input, grad_output))
         shared = program.buffer("shared", input_size + grad_size)
         part = jobs.WeightGradientJob(job._replace(cells=cells, first_cell=first, shared=shared), shared + input_size)
-        program.add(winograd.transform_operands_once, part, cells)
-        program.add(winograd.weight_gradient, part, blocks * channel_blocks, winograd.weight_gradient_scratch_size(job))
+        program.add(weight_gradient.transform_operands_once, part, cells)
+        program.add(weight_gradient.add_up, part, blocks * channel_blocks, weight_gradient.scratch_size(job))
     for block in range(1, blocks):
         add_copy(program, sums.image(block), sums.image(0), accumulate=True)
     return sums.address
 
 
 # The direct methods
+
+
+def _add_stem(program: Program, job: ConvJob) -> None:
+    tasks = job.output.images * ceil_div(job.output.height, stem.TASK_ROWS)
+    program.add(stem.convolve_stem, job, tasks, stem.scratch_size(job.output.channels))
 
 
 def _add_strided(program: Program, job: ConvJob) -> None:
@@ -273,15 +323,15 @@ def _add_sparse(program: Program, job: ConvJob) -> None:
     blocks = min(positions, max(ceil_div(positions * WIDE_PANEL, MAX_SPARSE_SUMS), ceil_div(program.threads, panels)))
     job = job._replace(blocks=blocks, shared=program.buffer("shared", sparse.lists_size(job.input)))
     program.add(sparse.list_nonzeros, job, job.input.rows)
-    program.add(sparse.convolve_sparse, job, blocks * panels, sparse.scratch_size(job))
+    if job.unpacked:
+        program.add(sparse.convolve_unpacked, job, ceil_div(job.output.channels, LANES), (1 + positions) * LANES)
+    else:
+        program.add(sparse.convolve_sparse, job, blocks * panels, sparse.scratch_size(job))
 
 
-def _add_direct_gradient(program: Program, job: ConvGradientJob) -> None:
-    program.add(direct.convolve_backward, job, ceil_div(job.grad_input.channels, PANEL), direct.BACKWARD_SCRATCH_SIZE)
-
-
-WINOGRAD = ConvMethod(PANEL, _add_winograd, _add_winograd_gradient)
-STRIDED = ConvMethod(PANEL, _add_strided, _add_winograd_gradient)
-SPARSE = ConvMethod(WIDE_PANEL, _add_sparse, _add_direct_gradient)
+WINOGRAD = ConvMethod(PANEL, _add_winograd, flips_weights=True)
+STEM = WINOGRAD._replace(add_forward=_add_stem)
+STRIDED = WINOGRAD._replace(add_forward=_add_strided)
+SPARSE = ConvMethod(WIDE_PANEL, _add_sparse, flips_weights=False)
 TINY_SPARSE = WINOGRAD._replace(add_forward=_add_sparse)
 """The sparse method on a tiny map, with the weights as Winograd's method packs them."""

@@ -18,7 +18,20 @@ from platformdirs import user_cache_path
 
 from vggnet.architecture.layers import L2_POOL_EPSILON
 from vggnet.engine.backend import ABSOLUTE, SQUARED, UNIT_EPSILON, UNIT_SQUARED
-from vggnet.engine.cpu.kernels import direct, distance, layout, lrn, pointwise, pooling, sparse, ties, winograd, worker
+from vggnet.engine.cpu.kernels import (
+    direct,
+    distance,
+    layout,
+    lrn,
+    pointwise,
+    pooling,
+    sparse,
+    stem,
+    ties,
+    weight_gradient,
+    winograd,
+    worker,
+)
 from vggnet.engine.cpu.runtime.target import LANES
 from vggnet.errors import VGGError
 from vggnet.utils.files import replacing
@@ -29,7 +42,8 @@ LIBRARIES: dict[str, tuple[Kernel, ...]] = {
     "inference": (
         *(worker.work, worker.omp_entry, pointwise.affine, layout.pack_weights),
         *(winograd.transform_inputs_once, winograd.transform_weights_once, winograd.convolve_winograd),
-        *(sparse.list_nonzeros, sparse.convolve_sparse),
+        *(stem.convolve_stem, sparse.list_nonzeros, sparse.convolve_sparse, sparse.convolve_unpacked),
+        *(winograd.measure_scales, layout.round_weights),
     ),
     "other layers": (
         *(pooling.max_pool, pooling.average_pool, lrn.lrn_forward, direct.convolve_strided, layout.swap_layout),
@@ -38,7 +52,7 @@ LIBRARIES: dict[str, tuple[Kernel, ...]] = {
         *(pointwise.save_relu_mask, pointwise.relu_backward, pooling.pool_backward, lrn.lrn_backward),
         *(direct.convolve_backward, distance.compare, ties.hash_windows),
     ),
-    "training": (pointwise.batch_norm_reduce, winograd.transform_operands_once, winograd.weight_gradient),
+    "training": (pointwise.batch_norm_reduce, weight_gradient.transform_operands_once, weight_gradient.add_up),
 }
 """Every function that a program can call. Those of one library are compiled together, when one is first needed."""
 MAX_UNUSED_SECONDS = 30 * 24 * 60 * 60

@@ -20,7 +20,8 @@ from vggnet.engine.cpu.kernels.simd import I64, ROUTINES, Routine, call_function
 type Typing = Callable[..., tuple[Any, Callable[..., Any]]]
 """Takes Numba's typing context and the arguments' types. Returns the signature, and a function that emits the code."""
 
-OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+OPTIONS = {"error_model": "numpy", "_nrt": False}
+"""The same for kernels and helpers, or Numba would compile a helper once for each."""
 
 
 def object_code(kernels: Mapping[str, Callable[..., None]], machine: Any) -> bytes:
@@ -58,7 +59,7 @@ def routine_module(routines: list[Routine], machine: Any) -> Any:
 def _kernel_module(symbol: str, kernel: Callable[..., None]) -> Any:
     signature = numba.void(*[numba.int64] * len(inspect.signature(kernel).parameters))
     with _interruptible():
-        function = numba.cfunc(signature, error_model="numpy")(kernel)
+        function = numba.cfunc(signature, **OPTIONS)(kernel)
     module = binding.parse_assembly(function.inspect_llvm())
     for defined in module.functions:
         if defined.name == function.native_name:
@@ -155,7 +156,7 @@ def _register() -> None:
     for primitive, typing in (primitives | {routine: _call_routine(routine.__name__) for routine in ROUTINES}).items():
         _implement(primitive, typing)
     for function, fastmath in memory.HELPERS.items():
-        register_jitable(**OPTIONS, fastmath=fastmath)(function)
+        register_jitable(**OPTIONS, no_cfunc_wrapper=True, fastmath=fastmath or False)(function)
 
 
 _register()

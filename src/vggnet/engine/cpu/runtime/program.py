@@ -23,7 +23,7 @@ BUFFER_SHIFT = 48
 """A program names buffers before they exist: an address holds its buffer's number above this bit, 0 if it is real."""
 ORIGIN = 1 << (BUFFER_SHIFT - 1)
 """Where a buffer starts among its addresses. A map of which it holds only some rows can then start before it."""
-STEP_FIELDS = 48
+STEP_FIELDS = 96
 """Integers in a step: a kernel's address, its number of tasks, and space for the longest job."""
 MAX_PROGRAMS = 256
 

@@ -1,6 +1,7 @@
 """The processor's vector shape, and the register tiles that follow from it."""
 
 import os
+from collections.abc import Mapping
 
 from llvmlite import binding
 
@@ -10,19 +11,27 @@ from vggnet.errors import VGGError
 REGISTER_TILES = {4: (6, 4), 8: (6, 2), 16: (12, 2)}
 
 
-def _lanes() -> int:
+def _features() -> Mapping[str, bool]:
+    """Return which of x86's extensions the processor has, or nothing for another kind."""
+    return binding.get_host_cpu_features() if binding.get_process_triple().startswith("x86") else {}
+
+
+def _lanes(features: Mapping[str, bool]) -> int:
     """Return the floats in a vector. `VGGNET_LANES` overrides it, so that one machine can test every width."""
     if forced := os.environ.get("VGGNET_LANES"):
         if forced not in map(str, REGISTER_TILES):
             raise VGGError(f"VGGNET_LANES must be 4, 8 or 16, not {forced!r}")
         return int(forced)
-    if not binding.get_process_triple().startswith("x86"):
-        return 4
-    features = binding.get_host_cpu_features()
     return 16 if features.get("avx512f") else 8 if features.get("avx") else 4
 
 
-LANES = _lanes()
+def has_quick_integers(features: Mapping[str, bool]) -> bool:
+    """Return whether 16-bit products outrun float32's. With NEON, or AVX-512 without VNNI, they can only tie."""
+    return bool(features.get("avx512vnni" if features.get("avx512f") else "avx2"))
+
+
+LANES = _lanes(_features())
+QUICK_INTEGERS = has_quick_integers(_features())
 ROWS, VECTORS = REGISTER_TILES[LANES]
 """The rows of a matrix product whose sums fit the registers, and the vectors in each."""
 PANEL = VECTORS * LANES
