@@ -30,13 +30,14 @@ def classify(
     pixel_range: options.PixelRange = None,
     threads: options.Threads = None,
     device: options.Device = None,
+    precision: options.Precision = "float32",
     as_json: options.Json = False,
 ) -> None:
     """Classify images, and print the top classes."""
     from vggnet.tasks.classify import Classifier
 
     files = options.find_images(paths)
-    settings = options.inference_options(protocol, scales, mirror, threads, device, convention, pixel_range)
+    settings = options.inference_options(protocol, scales, mirror, threads, device, convention, pixel_range, precision)
     print_predictions(Classifier(models or "vgg16", **settings).each(files, top), len(files), as_json)
 
 

@@ -28,6 +28,7 @@ def distance(
     overwrite: options.Overwrite = False,
     threads: options.Threads = None,
     device: options.Device = None,
+    precision: options.Precision = "float32",
     as_json: options.Json = False,
 ) -> None:
     """Compare images by perceptual distance (LPIPS or DISTS).
@@ -49,7 +50,14 @@ def distance(
         raise VGGError(f"no image in {first} has one of the same name in {second}")
     warn_skipped("images left out for having no match by name, or several", unpaired)
     comparers = {
-        name: Comparer(name, model=model, convention=convention, device=device or "cpu", pixel_range=parsed_range)
+        name: Comparer(
+            name,
+            model=model,
+            convention=convention,
+            device=device or "cpu",
+            precision=precision,
+            pixel_range=parsed_range,
+        )
         for name in names
     }
     entries, measured = [], []

@@ -27,6 +27,7 @@ def embed(
     overwrite: options.Overwrite = False,
     threads: options.Threads = None,
     device: options.Device = None,
+    precision: options.Precision = "float32",
     as_json: options.Json = False,
 ) -> None:
     """Extract a feature vector (embedding) from each image."""
@@ -34,7 +35,7 @@ def embed(
 
     check_output(out, overwrite, ".npz")
     files = options.find_images(paths)
-    settings = options.inference_options(protocol, scales, mirror, threads, device, convention, pixel_range)
+    settings = options.inference_options(protocol, scales, mirror, threads, device, convention, pixel_range, precision)
     embedder = Embedder(models or "vgg16", layer=layer, pool=pool, stack=stack, normalise=normalise, **settings)
     embedding = embedder(files, skip_unreadable=True, progress=progress)
     report_unreadable(embedding.unreadable)

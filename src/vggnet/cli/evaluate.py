@@ -29,6 +29,7 @@ def evaluate(
     overwrite: options.Overwrite = False,
     threads: options.Threads = None,
     device: options.Device = None,
+    precision: options.Precision = "float32",
     as_json: options.Json = False,
 ) -> None:
     """Measure a model's accuracy on labelled images.
@@ -42,7 +43,7 @@ def evaluate(
     check_output(results, overwrite, ".csv")
     check_output(confusion, overwrite, *PLOT_FORMATS)
     images.configure_pillow()
-    settings = options.inference_options(protocol, scales, mirror, threads, device, convention, pixel_range)
+    settings = options.inference_options(protocol, scales, mirror, threads, device, convention, pixel_range, precision)
     with evaluating(folder, models or "vgg16", labels, progress, settings) as result:
         report_left_out(result)
         try:

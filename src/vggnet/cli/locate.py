@@ -39,6 +39,7 @@ def locate(
     overwrite: options.Overwrite = False,
     threads: options.Threads = None,
     device: options.Device = None,
+    precision: options.Precision = "float32",
     as_json: options.Json = False,
 ) -> None:
     """Find objects: bounding boxes and Grad-CAM heat maps.
@@ -50,7 +51,7 @@ def locate(
     method = heat or ("grad-cam" if layer else None)
     if method and not out:
         raise VGGError("heat maps are saved as images: add --out with a folder for them")
-    settings = options.inference_options(protocol, scales, mirror, threads, device, convention, pixel_range)
+    settings = options.inference_options(protocol, scales, mirror, threads, device, convention, pixel_range, precision)
     files = options.find_images(paths)
     if out:
         files = [file for file in files if not _is_drawing(file, out)] or files

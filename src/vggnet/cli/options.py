@@ -43,6 +43,9 @@ PixelRange = Annotated[
 ]
 Threads = Annotated[int | None, Option(min=1, metavar="N", help="CPU threads (default: OMP_NUM_THREADS or all cores).")]
 Device = Annotated[str | None, Option(metavar="NAME", help="Run on cpu (default), or on a GPU: cuda or cuda:N.")]
+Precision = Annotated[
+    str, Option(metavar="float32|fast", help="fast multiplies in 16 bits on a CPU, and is about as exact as bfloat16.")
+]
 Json = Annotated[bool, Option("--json", help="Print the results as JSON.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace existing output files.")]
 
@@ -75,6 +78,7 @@ def inference_options(
     device: str | None,
     convention: str | None,
     pixel_range: str | None = None,
+    precision: str | None = None,
 ) -> InferenceOptions:
     """Parse the options that `Classifier` and the other tasks take as keywords."""
     return {
@@ -83,6 +87,7 @@ def inference_options(
         "mirror": mirror,
         "threads": threads,
         "device": device,
+        "precision": precision,
         "convention": convention,
         "pixel_range": parse_pixel_range(pixel_range),
     }

@@ -5,6 +5,7 @@ from threading import Lock
 from typing import TYPE_CHECKING, Any, Protocol
 
 from vggnet.engine.plan import Plan
+from vggnet.errors import check_choice
 from vggnet.weights import Model
 
 if TYPE_CHECKING:
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
 ABSOLUTE, SQUARED, UNIT_SQUARED = range(3)
 """The distances of `Backend.compare`. The last first divides a pixel by its length plus UNIT_EPSILON, as in LPIPS."""
 UNIT_EPSILON = 1e-10
+PRECISIONS = "float32", "fast"
+"""`fast` promises an error no worse than bfloat16's. A back end chooses how, for each layer and processor."""
 
 
 class Backend(Protocol):
@@ -63,10 +66,10 @@ class Backend(Protocol):
 
 
 class BackendCache:
-    """A model's snapshot, and the back ends made from it so far. A pickle or a deep copy holds only the model."""
+    """A model's snapshot, and the back ends made from it so far. A pickle or a deep copy holds none of them."""
 
-    def __init__(self, model: Model) -> None:
-        self.model = model
+    def __init__(self, model: Model, precision: str = "float32") -> None:
+        self.model, self.precision = model, check_choice("precision", precision, PRECISIONS)
         self._made: dict[Hashable, Any] = {}
         self._lock = Lock()
 
@@ -84,4 +87,4 @@ class BackendCache:
         self._made = {key: backend for key, backend in self._made.items() if not is_unwanted(key)}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.model,)
+        return type(self), (self.model, self.precision)

@@ -23,14 +23,15 @@ type NamedModule = tuple[str, nn.Module]
 
 
 @overload
-def freeze(net: NetworkBase) -> Frozen: ...
+def freeze(net: NetworkBase, *, precision: str = ...) -> Frozen: ...
 @overload
-def freeze[Module: nn.Module](net: Module) -> Module: ...
-def freeze(net: nn.Module) -> nn.Module:
+def freeze[Module: nn.Module](net: Module, *, precision: str = ...) -> Module: ...
+def freeze(net: nn.Module, *, precision: str = "float32") -> nn.Module:
     """Return a module with the same calls that runs on the engine, with a copy of the weights as they are now.
 
     It takes one of our networks, or a torchvision or timm VGG, a part of one, or a module that holds such parts.
-    Gradients reach the input only.
+    Gradients reach the input only. With `precision="fast"`, calls that need no gradient are quicker on a CPU, and about
+    as exact as bfloat16.
 
     >>> import torch, torchvision
     >>> features = torchvision.models.vgg11().features[:6]
@@ -41,9 +42,9 @@ def freeze(net: nn.Module) -> nn.Module:
     if not isinstance(net, NetworkBase):
         check_foreign(net, "freeze")
         check_freezable(net)
-        return _freeze_foreign(net)
+        return _freeze_foreign(net, precision)
     check_freezable(net, net.architecture.names)
-    frozen = Frozen(net.to_model())
+    frozen = Frozen(net.to_model(), precision)
     frozen.checks_range = net.checks_range
     return frozen
 
@@ -111,7 +112,7 @@ def _continues_chain(before: Sequence[nn.Module], module: nn.Module) -> bool:
     return type(module) is nn.ReLU and index < len(layers) and isinstance(layers[index], ReLU)
 
 
-def _freeze_foreign(net: nn.Module) -> nn.Module:
+def _freeze_foreign(net: nn.Module, precision: str) -> nn.Module:
     uses = Counter(module for _, module in net.named_modules(remove_duplicate=False))
     # A pool that is used twice may get two widths, and a layer of a chain has one.
     replaceable = {
@@ -123,9 +124,9 @@ def _freeze_foreign(net: nn.Module) -> nn.Module:
             replacements[module] = nn.Identity()  # so that a later train() cannot bring it back
         elif isinstance(module, nn.Sequential):
             for chain in _chains(name, module, replaceable):
-                replacements |= _freeze_chain(chain)
+                replacements |= _freeze_chain(chain, precision)
         elif module in replaceable and module not in replacements:
-            replacements |= _freeze_chain([(name, module)])
+            replacements |= _freeze_chain([(name, module)], precision)
     frozen = compat.copy_replacing(net, replacements)
     for module in frozen.modules():
         if type(module) is nn.Sequential:
@@ -149,7 +150,7 @@ def _chains(name: str, stack: nn.Sequential, replaceable: Collection[nn.Module])
     ]
 
 
-def _freeze_chain(modules: Sequence[NamedModule]) -> dict[nn.Module, FrozenLayer]:
+def _freeze_chain(modules: Sequence[NamedModule], precision: str) -> dict[nn.Module, FrozenLayer]:
     """Return a replacement for each module. A ReLU stays, since its caller may rely on its working in place."""
     width = next(filter(None, (_inputs(module) for _, module in modules)), None)
     if not width:
@@ -165,7 +166,7 @@ def _freeze_chain(modules: Sequence[NamedModule]) -> dict[nn.Module, FrozenLayer
         tensors |= {f"{layer.name}.{role}": as_array(tensor) for role, tensor in module.state_dict().items()}
     architecture = Architecture("the module", tuple(layers), smallest_input(layers))
     tensors = {key: tensors[key].reshape(shape) for key, shape in architecture.tensor_shapes.items()}
-    chain = Frozen(Model(architecture, tensors, NO_NORMALISATION, ()))
+    chain = Frozen(Model(architecture, tensors, NO_NORMALISATION, ()), precision)
     replacements = {}
     for index, (_, module) in enumerate(modules, start):
         if type(module) is not nn.ReLU:

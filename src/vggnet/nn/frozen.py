@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from vggnet.architecture import Layer
-from vggnet.engine.backend import Backend, BackendCache
+from vggnet.engine.backend import PRECISIONS, Backend, BackendCache
 from vggnet.engine.plan import check_supported, group
-from vggnet.errors import VGGError
+from vggnet.errors import VGGError, check_choice
 from vggnet.nn.compat import FollowsMoves
 from vggnet.nn.convert import is_customised, to_module
 from vggnet.nn.devices import at_least_float32
@@ -31,13 +31,22 @@ class Frozen(NetworkBase, FollowsMoves):
     runs on `torch.get_num_threads()` threads. What the engine cannot do runs on a `Network` with the same weights.
     """
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, precision: str = "float32") -> None:
         model = fused(model).snapshot()
         check_supported(model.architecture.layers)
         super().__init__(model.architecture, model.convention, model.labels)
         self.protocol = model.protocol
         self.training = False
-        self._cache = Handle(BackendCache(model))
+        self._cache = Handle(BackendCache(model, precision))
+
+    @property
+    def precision(self) -> str:
+        """`"float32"`, or `"fast"`, which lets calls that need no gradient multiply in 16 bits on a CPU."""
+        return self._cache.value.precision
+
+    @precision.setter
+    def precision(self, precision: str) -> None:
+        self._cache.value.precision = check_choice("precision", precision, PRECISIONS)
 
     def train(self, mode: bool = True) -> Self:
         return self

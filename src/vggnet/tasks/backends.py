@@ -32,33 +32,32 @@ def is_cpu(device: str | None) -> bool:
     return str(device or "cpu").lower() == "cpu"
 
 
-def task_backend_for(model: Model, device: str | None) -> TaskBackend:
+def task_backend_for(model: Model, device: str | None, precision: str) -> TaskBackend:
     """Return the back end for a model's snapshot on a device. Only a GPU's imports PyTorch."""
     if is_cpu(device):
-        return CpuTaskBackend(model)
+        return CpuTaskBackend(model, precision)
     from vggnet.tasks.torch_backend import TorchTaskBackend
 
-    return TorchTaskBackend(model, str(device))
+    return TorchTaskBackend(model, str(device), precision)
 
 
 class CpuTaskBackend(TaskBackend):
     """Runs a model on the CPU engine, without PyTorch."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, precision: str) -> None:
         check_supported(model.architecture.layers)
-        self._cache = BackendCache(model)
+        self._cache = BackendCache(model, precision)
 
     @property
     def _engine(self) -> CpuEngine:
         from vggnet.engine.cpu.engine import CpuEngine
 
-        return self._cache.get("cpu", CpuEngine)
+        return self._cache.get("cpu", lambda model: CpuEngine(model, self._cache.precision))
 
     def activations(self, views: Sequence[Pixels], names: Iterable[str], threads: int) -> dict[str, Floats]:
-        engine = self._engine  # before the batch is made, since packing the weights is when memory peaks
         x = np.stack(views, dtype=np.float32).transpose(0, 3, 1, 2)
         x /= 255
-        return engine.activations(x, names, threads=threads)
+        return self._engine.activations(x, names, threads=threads)
 
     def class_gradients(self, maps: Floats, layer: str, classes: Sequence[int], threads: int) -> Iterator[Floats]:
         engine = self._engine

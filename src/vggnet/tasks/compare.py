@@ -37,11 +37,13 @@ class Comparer:
         model: Source | NetworkBase = "vgg16",
         convention: str | None = None,
         device: str = "cpu",
+        precision: str = "float32",
         pixel_range: PixelRange | None = None,
     ) -> None:
         self._device = find_device(device)
         loss_type = METRICS[check_choice("metric", metric, METRICS)]
         self._loss = loss_type(value_range=(0, 255), model=model, convention=convention)
+        self._loss.net.precision = precision
         self.pixel_range = choose_pixel_range(self._loss.net, convention, pixel_range)
 
     @refusing_oom(OOM_HINT)

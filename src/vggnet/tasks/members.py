@@ -10,7 +10,8 @@ import numpy as np
 
 from vggnet.architecture import Architecture, canonical_name
 from vggnet.architecture.geometry import smallest_input
-from vggnet.errors import VGGError
+from vggnet.engine.backend import PRECISIONS
+from vggnet.errors import VGGError, check_choice
 from vggnet.images import PixelRange, checked_range
 from vggnet.images.protocols import Protocol
 from vggnet.tasks.backends import TaskBackend, task_backend_for
@@ -31,6 +32,7 @@ class InferenceOptions(TypedDict, total=False):
     mirror: bool | None
     threads: int | None
     device: str | None
+    precision: str | None
     convention: str | None
     pixel_range: PixelRange | None
 
@@ -42,6 +44,7 @@ class Member(NamedTuple):
     model: Model
     """A snapshot, so later changes to a live network do not reach it."""
     backend: TaskBackend
+    precision: str
     protocol: Protocol
     layer: str
     """The layer whose output the task reads."""
@@ -70,7 +73,9 @@ def load_member(
     if layers[-1] in architecture.trunk_layers:
         model = model.trunk  # so that the head, which is most of the weights, is never read
     snapshot = fused(model).snapshot(copy=isinstance(source, HoldsModel))  # a live network's weights may change
-    return Member(name, snapshot, task_backend_for(snapshot, options.get("device")), protocol, layer)
+    precision = check_choice("precision", options.get("precision") or "float32", PRECISIONS)
+    backend = task_backend_for(snapshot, options.get("device"), precision)
+    return Member(name, snapshot, backend, precision, protocol, layer)
 
 
 def _choose_protocol(model: Model, options: InferenceOptions, default: str) -> Protocol:

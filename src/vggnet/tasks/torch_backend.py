@@ -16,9 +16,9 @@ OOM_HINT = "use a smaller scale, or the device cpu"
 class TorchTaskBackend:
     """A `TaskBackend` that computes in float32, or under autocast in its type."""
 
-    def __init__(self, model: Model, device: str) -> None:
+    def __init__(self, model: Model, device: str, precision: str) -> None:
         self.device = find_device(device)
-        self._net = Frozen(model)
+        self._net = Frozen(model, precision)
 
     @refusing_oom(OOM_HINT)
     def activations(self, views: Sequence[Pixels], names: Iterable[str], threads: int) -> dict[str, Floats]:

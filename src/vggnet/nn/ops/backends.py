@@ -24,7 +24,7 @@ class BackendKind(NamedTuple):
     """What is known of a back end before it is made. Only `make` imports its kernels."""
 
     name: str
-    make: Callable[[Model, torch.device, torch.dtype], Backend]
+    make: Callable[[Model, torch.device, torch.dtype, str], Backend]
     has_kernel: Callable[[Layer], bool] | None = None
     """Which layers it runs, if not all. PyTorch runs the others."""
     only_float32: bool = False
@@ -32,13 +32,13 @@ class BackendKind(NamedTuple):
     """Whether equal windows can round differently, so that it needs the hashes of `ties.py`."""
 
 
-def _make_cpu(model: Model, device: torch.device, dtype: torch.dtype) -> Backend:
+def _make_cpu(model: Model, device: torch.device, dtype: torch.dtype, precision: str) -> Backend:
     from vggnet.nn.ops.cpu import CpuBackend
 
-    return CpuBackend(model)
+    return CpuBackend(model, precision)
 
 
-def _make_cuda(model: Model, device: torch.device, dtype: torch.dtype) -> Backend:
+def _make_cuda(model: Model, device: torch.device, dtype: torch.dtype, precision: str) -> Backend:
     from vggnet.engine.cuda.backend import CudaBackend
 
     return CudaBackend(model, device, dtype)
@@ -92,4 +92,6 @@ def backend_for(cache: BackendCache, device: torch.device, dtype: torch.dtype) -
     """Return a model's back end for a device and precision, made at its first use."""
     kind = backend_kind(device)
     assert kind
-    return cache.get((device, dtype, kind.name), lambda model: kind.make(model, device, dtype))
+    return cache.get(
+        (device, dtype, kind.name, cache.precision), lambda model: kind.make(model, device, dtype, cache.precision)
+    )

@@ -1,4 +1,4 @@
-"""The CPU engine as a `Backend`, on tensors. This loads Numba, so other modules import it only inside functions."""
+"""The CPU engine as a `Backend`, on tensors. This loads LLVM, so other modules import it only inside functions."""
 
 from collections.abc import Mapping
 
@@ -17,13 +17,13 @@ from vggnet.weights import Model
 
 
 class CpuBackend(Backend):
-    """Runs a model in float32, on as many threads as PyTorch has."""
+    """Runs a model on float32 tensors, on as many threads as PyTorch has."""
 
     dtype = grad_dtype = torch.float32
     batch_pixels = 1 << 17
 
-    def __init__(self, model: Model) -> None:
-        self._engine = CpuEngine(model)
+    def __init__(self, model: Model, precision: str) -> None:
+        self._engine = CpuEngine(model, precision)
 
     def plan(self, shape: tuple[int, ...], names: tuple[str, ...], after: str | None, needs_grad: bool) -> Plan:
         return self._engine.plan(shape, names, after, needs_grad)

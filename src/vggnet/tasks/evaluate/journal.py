@@ -43,11 +43,11 @@ class ImageRecord(NamedTuple):
 class Journal:
     """A log with a line for each evaluated image, which is deleted when its `with` block ends without an error.
 
-    It is reused only for the same folder, weights and protocols, and only for files that have not changed.
+    It is reused only for the same folder, weights, protocols and precision, and only for files that have not changed.
     """
 
     def __init__(self, folder: Path, members: Sequence[Member], with_boxes: bool) -> None:
-        models = [(_fingerprint(member.model), member.protocol) for member in members]
+        models = [(_fingerprint(member.model), member.protocol, member.precision) for member in members]
         key = repr((metadata.version("vggnet"), folder.resolve(), models, with_boxes)).encode()
         self._path = user_cache_path("vggnet") / "evaluations" / f"{hashlib.sha256(key).hexdigest()[:32]}.log"
         self._unclaimed: dict[str, tuple[str, ImageRecord]] = {}  # by path: the stamp and record of an earlier run

@@ -41,7 +41,8 @@ def _multiply(
     for count in cases(rows, range(1, ROWS + 1)):
         totals = {place: Accumulator(Words if unit else Vector) for place in product(range(count), range(VECTORS))}
         # Unrolled, integer sums would be reordered by LLVM until they no longer fit the registers.
-        loops = [(0, depth, 1)] if unit else [(0, depth & -UNROLL, UNROLL), (depth & -UNROLL, depth, 1)]
+        whole = Int.of(0) if unit else depth & -UNROLL
+        loops = [(Int.of(0), whole, UNROLL)] * (not unit) + [(whole, depth, 1)]
         for first, stop, unroll in loops:
             with loop(first, stop, unroll) as index:
                 if unit or unroll > 1:

@@ -28,7 +28,7 @@ from vggnet.engine.cpu.kernels.quantization import PAIR_GAP
 from vggnet.engine.cpu.kernels.toom_cook import INTEGER_TILES, TILES
 from vggnet.engine.cpu.plan.builder import add_copy, constant_epilogue
 from vggnet.engine.cpu.runtime.program import Program
-from vggnet.engine.cpu.runtime.target import DEPTH, LANES, PANEL, QUICK_INTEGERS, ROWS, WIDE_PANEL, round_up
+from vggnet.engine.cpu.runtime.target import DEPTH, L2_FLOATS, LANES, PANEL, QUICK_INTEGERS, ROWS, WIDE_PANEL, round_up
 from vggnet.weights import Floats
 
 # What transforming one value costs, counted in multiply-adds.
@@ -42,12 +42,12 @@ MAX_TILE, MAX_GRADIENT_TILE = 7, 8
 MAX_THREADS_WITH_COPIES = 4
 """Up to this many threads transform the kept operand each for itself. Where two cores have no cache in common, sharing
 it takes a seventh longer."""
-MAX_KEPT_WEIGHTS = 2_400_000
+MAX_KEPT_WEIGHTS = 1_000_000
 """Floats of transformed weights that can stay in the last-level cache while tiles stream past."""
-MAX_KEPT_TILES = 128
-"""The most tiles whose transformed inputs are kept. Transforming the weights anew for them costs about 3%."""
-BLOCK_FLOATS = 100_000
-"""Transformed inputs that fit a second-level cache."""
+MAX_KEPT_TILES = min(128, max(48, L2_FLOATS // (2 * 81 * PANEL)))
+"""The most tiles whose transformed inputs are kept. A panel's sums for them fill half of the second-level cache."""
+BLOCK_FLOATS = 3 * L2_FLOATS // 4
+"""Transformed inputs that fit the second-level cache."""
 MIN_BLOCK_TILES = 24
 """The fewest tiles in one task. With fewer, the products wait for kept weights to arrive."""
 SUMMED_TILES = 64
@@ -201,7 +201,7 @@ def add_tiled(program: Program, job: ConvJob, stem: ConvJob = NO_CONV, relu_mask
     With a `stem`, which is as in `WinogradJob`, it is always the weights.
     """
     threads, tiles, panels = program.threads, job.cells * job.cell**2, ceil_div(job.output.channels, PANEL)
-    passes = ceil_div(tiles, MAX_KEPT_TILES)
+    passes = max(1, round(tiles / MAX_KEPT_TILES))
 
     def add_products(part: ConvJob, tasks: int) -> None:
         whole = WinogradJob(part, stem, relu_mask)

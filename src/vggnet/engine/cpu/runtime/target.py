@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from pathlib import Path
 
 from llvmlite import binding
 
@@ -30,6 +31,15 @@ def has_quick_integers(features: Mapping[str, bool]) -> bool:
     return bool(features.get("avx512vnni" if features.get("avx512f") else "avx2"))
 
 
+def _second_level_floats() -> int:
+    """Return the size of a core's second-level cache as Linux reports it, or else that of the smallest in wide use."""
+    try:
+        return int(Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text().removesuffix("K\n")) * 256
+    except OSError, ValueError:
+        return 128 * 1024
+
+
+L2_FLOATS = _second_level_floats()
 LANES = _lanes(_features())
 QUICK_INTEGERS = has_quick_integers(_features())
 ROWS, VECTORS = REGISTER_TILES[LANES]
