@@ -1,7 +1,10 @@
-"""A float32 module in each inference library, as a function from a normalised (N, 3, H, W) array to its output."""
+"""A module in each inference library, as a function from a normalised (N, 3, H, W) array to its output."""
 
 import copy
+import logging
 import subprocess
+import sys
+from contextlib import redirect_stdout
 from functools import cached_property
 from pathlib import Path
 
@@ -24,12 +27,43 @@ class Runtimes:
         self._onnx, self._example = self._folder / "model.onnx", torch.rand(2, 3, 224, 224)
 
     def each(self, shape, threads):
-        """Pairs of a name and a function."""
+        """Pairs of a name and a function, in float32."""
         yield "ncnn", self._ncnn(threads)
-        yield "OpenVINO", self._openvino(shape, threads)
+        yield "OpenVINO", self._openvino(self._read(), shape, threads, INFERENCE_PRECISION_HINT="f32")
         yield "ONNX Runtime", self._onnxruntime(shape, threads)
         yield "PyTorch", lambda x: self._model(torch.from_numpy(x)).numpy()
         yield "PyTorch, channels last", lambda x: self._channels_last(torch.from_numpy(x).contiguous(**LAST)).numpy()
+
+    def with_defaults(self, shape, threads):
+        """The two libraries whose defaults are not float32 on every processor."""
+        yield "ncnn, defaults", self._ncnn(threads, float32=False)
+        yield "OpenVINO, defaults", self._openvino(self._read(), shape, threads)
+
+    def at_fastest(self, shape, threads, calibration):
+        """Those that go quicker at a lower precision. `calibration` is a batch of normalised photos."""
+        yield "OpenVINO, int8", self._openvino(self._quantized(calibration), shape, threads)
+        yield "PyTorch, bfloat16, channels last", self._autocast
+
+    def _autocast(self, x):
+        with torch.autocast("cpu", torch.bfloat16):
+            return self._in_bfloat16(torch.from_numpy(x).contiguous(**LAST)).float().numpy()
+
+    @cached_property
+    def _in_bfloat16(self):
+        return copy.deepcopy(self._channels_last).bfloat16()  # or autocast would convert the weights at every call
+
+    def _quantized(self, calibration):
+        if not (path := self._folder / "int8.xml").exists():
+            import nncf
+
+            nncf.set_log_level(logging.ERROR)
+            with redirect_stdout(sys.stderr):  # its progress bars
+                model = nncf.quantize(self._read(), nncf.Dataset(calibration[:, None]), subset_size=len(calibration))
+            openvino.save_model(model, path, compress_to_fp16=False)
+        return openvino.Core().read_model(path)
+
+    def _read(self):
+        return openvino.Core().read_model(self._exported())
 
     @cached_property
     def _channels_last(self):
@@ -42,11 +76,9 @@ class Runtimes:
             torch.onnx.export(self._model, (self._example,), self._onnx, **options)
         return self._onnx
 
-    def _openvino(self, shape, threads):
-        model = openvino.Core().read_model(self._exported())
+    def _openvino(self, model, shape, threads, **settings):
         model.reshape(list(shape))
-        settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
-        compiled = openvino.Core().compile_model(model, "CPU", settings)
+        compiled = openvino.Core().compile_model(model, "CPU", settings | {"INFERENCE_NUM_THREADS": threads})
         return lambda x: compiled(x)[0]
 
     def _onnxruntime(self, shape, threads):
@@ -57,8 +89,8 @@ class Runtimes:
         session = onnxruntime.InferenceSession(self._exported(), options, ["CPUExecutionProvider"])
         return lambda x: session.run(None, {"x": x})[0]
 
-    def _ncnn(self, threads):
-        net = ncnn_net(self.for_ncnn(), threads)
+    def _ncnn(self, threads, float32=True):
+        net = ncnn_net(self.for_ncnn(), threads, float32)
         return lambda x: np.stack([net(image) for image in x])
 
     def for_ncnn(self):

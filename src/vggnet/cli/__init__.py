@@ -13,7 +13,6 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import copy
-from importlib import metadata
 from math import inf
 from types import FrameType
 from typing import Annotated, Any
@@ -68,6 +67,8 @@ app.command(cls=StrictCommand)(export.export)
 def vgg(context: Context, version: Annotated[bool, Option("--version", help="Print the version.")] = False) -> None:
     """Run, train and inspect VGG networks. For a command's options, use: vgg COMMAND --help"""
     if version:
+        from importlib import metadata
+
         print("vggnet", metadata.version("vggnet"))
         raise Exit
     if context.invoked_subcommand is None:
@@ -76,7 +77,7 @@ def vgg(context: Context, version: Annotated[bool, Option("--version", help="Pri
 
 def main() -> None:
     """Run `vgg`. Exit with 0 on success, 1 if an input failed, 2 on a wrong call, and 128 plus a signal's number."""
-    gc.set_threshold(200_000)  # importing Numba otherwise spends a tenth of a second looking for garbage
+    gc.set_threshold(200_000)  # imports otherwise spend a tenth of a second looking for garbage
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # its retries would bury the one line that says what failed
     warnings.showwarning = lambda message, *_, **__: warn(str(message))
     with safe_streams(), interrupt_on_termination() as signals:

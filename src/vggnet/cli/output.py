@@ -8,8 +8,6 @@ from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 
-from tqdm import tqdm
-
 from vggnet.errors import VGGError
 from vggnet.utils.files import check_suffix, check_writable
 from vggnet.utils.text import count_and_examples, printable
@@ -39,7 +37,8 @@ def safe_streams() -> Iterator[None]:
 def show(text: str) -> None:
     """Print a result on stdout, clear of any progress bar."""
     try:
-        with tqdm.external_write_mode() if sys.stdout.isatty() else nullcontext():
+        bars = sys.modules.get("tqdm") if sys.stdout.isatty() else None  # importing it would cost every run 30 ms
+        with bars.tqdm.external_write_mode() if bars else nullcontext():
             print(text, flush=True)
     except BrokenPipeError:  # the reader has seen enough, and Typer ends quietly
         raise
@@ -49,6 +48,8 @@ def show(text: str) -> None:
 
 def say(message: str) -> None:
     """Print a message on stderr, with its control characters spelt out."""
+    from tqdm import tqdm
+
     with suppress(OSError):  # a full log is no reason to lose the work
         tqdm.write(printable(message), sys.stderr)
 
@@ -90,10 +91,15 @@ def progress[T](items: Iterable[T], /, *, total: int, unit: str = " images") -> 
 
     Images arrive in batches, so the rate is right only after a batch's last one.
     """
+    if total < 2:
+        yield from items
+        return
+    from tqdm import tqdm
+
     if sys.stderr.isatty():
         interval = 0.1 if total > MAX_REDRAWS else 0
         bar = partial(tqdm, unit=unit, leave=False, mininterval=interval, miniters=1, smoothing=0)
-        yield from bar(items, total=total, disable=total < 2)
+        yield from bar(items, total=total)
         return
     start = logged = previous = time.monotonic()
     for done, item in enumerate(items):

@@ -7,13 +7,12 @@ VGG-19 (CC BY 4.0), whose names end in `_oxford`, are the files that Keras publi
 import hashlib
 import shutil
 import sys
+from contextlib import suppress
 from dataclasses import replace
-from http.client import HTTPException
 from pathlib import Path
-from urllib.request import urlopen
 
 import huggingface_hub
-from filelock import FileLock
+from huggingface_hub import constants
 from platformdirs import user_cache_path
 
 from vggnet.architecture import MaxPool, build
@@ -57,9 +56,11 @@ def read(name: str) -> Model:
 
 def _fetch_from_hub(repository: str) -> Path:
     """Return the path of a repository's weights in the hub's cache."""
-    cached = huggingface_hub.try_to_load_from_cache(repository, HUB_FILE)  # a download call asks the hub every time
-    if isinstance(cached, str):
-        return Path(cached)
+    # The cache's layout is documented. The library's own lookup would first import its client, for a tenth of a second.
+    folder = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
+    with suppress(OSError):
+        if (cached := folder / "snapshots" / (folder / "refs" / "main").read_text() / HUB_FILE).is_file():
+            return cached
     print(f"vggnet: fetching {repository} from the Hugging Face hub, once...", file=sys.stderr, flush=True)
     try:
         return Path(huggingface_hub.hf_hub_download(repository, HUB_FILE))
@@ -72,6 +73,8 @@ def _fetch_oxford(name: str) -> Path:
     """Return the path of Oxford's weights in our cache. They are kept in our format, which opens without h5py."""
     path = user_cache_path("vggnet") / "weights" / f"{name}.safetensors"
     if not path.exists():
+        from filelock import FileLock
+
         keras.import_h5py(f"{name} is published as a Keras file, and reading that")
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock")):
@@ -103,6 +106,9 @@ def _download_oxford(name: str, download: Path) -> Model:
 
 def _download(url: str, md5: str, path: Path) -> None:
     """Download a file, and refuse it unless it has this MD5."""
+    from http.client import HTTPException
+    from urllib.request import urlopen
+
     print(f"vggnet: fetching {url}, once...", file=sys.stderr, flush=True)
     try:
         with urlopen(url, timeout=TIMEOUT_SECONDS) as response, path.open("wb") as file:

@@ -125,7 +125,7 @@ def test_any_groups_and_stride(groups, each, size, window, threads):
     conv = Conv("conv", channels=outputs, groups=groups, kernel=window[0], stride=window[1], padding=window[2])
     net = random_net(Architecture("one", (Conv("first", channels=inputs), conv, BatchNorm("norm"))))
     assert_agrees(net, torch.randn(2, inputs, *size), ["norm"], "first", threads)
-    CpuEngine(model := net.to_model().snapshot())
+    CpuEngine(model := net.to_model().snapshot()).activations(np.ones((1, 3, 5, 5), np.float32), ["norm"])
     np.testing.assert_array_equal(model.tensors["conv.weight"], net.conv.weight)
 
 
@@ -243,6 +243,7 @@ def test_wide_layers_on_a_large_map(threads):
 @example(size=(150, 70), kernel=5, padding=5, pool=False)
 def test_any_two_convolutions_in_bands(size, kernel, padding, pool):
     layers = (
+        Conv("stem", channels=5),
         Conv("a", channels=20),
         ReLU("relu"),
         Conv("b", channels=9, kernel=kernel, padding=padding),
@@ -255,6 +256,26 @@ def test_any_two_convolutions_in_bands(size, kernel, padding, pool):
         patch.setattr(forward, "BAND_CELLS", 2)
         assert_agrees(net, x, names)
         assert torch.equal(vggnet.freeze(net).activations(x, names)[names[0]], whole)
+
+
+@examples(30)
+@given(
+    size=st.tuples(st.integers(8, 90), st.integers(8, 90)),
+    channels=st.sampled_from([5, 32, 70]),
+    first=st.tuples(st.integers(1, 2), st.integers(0, 2)),
+    padding=st.integers(0, 1),
+    last=st.sampled_from(["b", "pool"]),
+    threads=st.integers(1, 6),
+)
+def test_any_stem_inside_the_next_convolution(size, channels, first, padding, last, threads):
+    stem = Conv("a", channels=channels, stride=first[0], padding=first[1])
+    layers = stem, ReLU("relu"), Conv("b", channels=20, padding=padding), MaxPool("pool")
+    net, x = random_net(Architecture("two", layers)), torch.rand(2, 3, size[0] + 2, size[1] + 2)
+    apart = vggnet.freeze(net).activations(x, ["relu", last])[last]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(forward, "MIN_FUSED_STEM", 0)
+        assert_agrees(net, x, [last], threads=threads)
+        assert torch.equal(vggnet.freeze(net).activations(x, last)[last], apart)
 
 
 def test_batch_size_and_threads_never_change_a_result():

@@ -20,7 +20,7 @@ from vggnet.engine.cpu.runtime import compiler
 from vggnet.engine.cpu.runtime.program import BUFFER_SHIFT, Program
 from vggnet.engine.cpu.runtime.target import LANES, REGISTER_TILES
 
-KERNEL_TESTS = "tests/engine/cpu/test_engine.py", "tests/engine/cpu/test_layers.py", "tests/nn/test_accelerate.py"
+KERNEL_TESTS = *(f"tests/engine/cpu/test_{name}.py" for name in ("engine", "fast", "layers")), "tests/nn/test_accelerate.py"
 LOAD = """
 from vggnet.engine.cpu.runtime import compiler
 compiler.LIBRARIES = {"small": (compiler.worker.omp_entry,)}
