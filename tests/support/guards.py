@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 
-from vggnet.engine.cpu.runtime import arrays, program
+from vggnet.engine.cpu.runtime import arrays
 
 BAND = 4096
 MARK = np.float32("nan").view(np.int32) + 12345
@@ -24,13 +24,14 @@ def guarded():
         buffers.append(buffer)
         return buffer[BAND:-BAND].view(np.float32)
 
-    @contextmanager
-    def borrow_workspace(sizes):
-        yield [allocate(size) for size in sizes]  # apart, so that each has bands of its own
+    def borrow(workspace):
+        return None, np.array([arrays.address(allocate(size)) for size in workspace.sizes])  # each with its own bands
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(arrays, "allocate", allocate)
-        patch.setattr(program, "borrow_workspace", borrow_workspace)
+        patch.setattr(arrays, "MIN_RECYCLED_FLOATS", np.inf)
+        patch.setattr(arrays.Workspace, "borrow", borrow)
+        patch.setattr(arrays.Workspace, "give_back", lambda *_: None)
         yield arrays.new_array
     for buffer in buffers:
         assert (buffer[:BAND] == MARK).all() and (buffer[-BAND:] == MARK).all(), "a kernel wrote outside its buffer"

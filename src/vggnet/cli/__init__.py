@@ -79,6 +79,7 @@ def main() -> None:
     """Run `vgg`. Exit with 0 on success, 1 if an input failed, 2 on a wrong call, and 128 plus a signal's number."""
     gc.set_threshold(200_000)  # imports otherwise spend a tenth of a second looking for garbage
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # its retries would bury the one line that says what failed
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")  # or NumPy's threads spin for 80 ms after its import
     warnings.showwarning = lambda message, *_, **__: warn(str(message))
     with safe_streams(), interrupt_on_termination() as signals:
         try:

@@ -55,6 +55,18 @@ class Backend(Protocol):
         `tied` is (N, 1, H, W), and says where the two maps have seen the same input. None means that they may anywhere.
         """
 
+    def has_similarity(self, channels: int) -> bool:
+        """Return whether it has `moments` and `similarity_gradient`, the kernels of DISTS, for maps of this depth."""
+        return False
+
+    def moments(self, x: Tensor, y: Tensor) -> Tensor:
+        """Return `Similarity.sums`."""
+        raise NotImplementedError
+
+    def similarity_gradient(self, x: Tensor, y: Tensor, factors: Tensor) -> None:
+        """Overwrite `x` with `Similarity`'s gradient, given its `factors`."""
+        raise NotImplementedError
+
     def tape_bytes(self, plan: Plan) -> int:
         """Return the size of one image's tape."""
 

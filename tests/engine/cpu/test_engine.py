@@ -1,6 +1,5 @@
 """The engine against the reference module in float64."""
 
-from contextlib import contextmanager
 from itertools import pairwise
 
 import numpy as np
@@ -321,20 +320,14 @@ def test_a_thread_that_comes_too_late_touches_nothing(monkeypatch):
     late, lent = [], []
     engine, x = CpuEngine(random_net(width=0.25, size=32).to_model()), torch.rand(1, 3, 32, 32).numpy()
     scores(engine, x, threads=3)  # which packs the weights
-
-    @contextmanager
-    def borrow_workspace(sizes):
-        lent.extend(np.zeros(size, np.float32) for size in sizes)
-        yield lent
-
     monkeypatch.setattr(program, "submit", late.append)
-    monkeypatch.setattr(program, "borrow_workspace", borrow_workspace)
+    monkeypatch.setattr(program.Workspace, "give_back", lambda _, memory: lent.append(memory))
     scores(engine, x, threads=3)
     for buffer in lent:
         buffer.fill(7)
     for work in late:
         work()
-    assert len(late) == 2 and all((buffer == 7).all() for buffer in lent)
+    assert len(late) == 2 and lent and all((buffer == 7).all() for buffer in lent)
 
 
 @pytest.mark.parametrize("size", [(21, 21), (32, 32), (28, 35), (63, 70), (4, 3)])

@@ -11,16 +11,21 @@ from typing import NamedTuple
 
 import numba
 import pytest
+import torch
 from llvmlite import binding
 from support import ROOT, python
 
 from vggnet import VGGError
+from vggnet.architecture import Shape
 from vggnet.engine.cpu.kernels import jobs, pointwise, worker
-from vggnet.engine.cpu.runtime import compiler
+from vggnet.engine.cpu.runtime import arrays, compiler
 from vggnet.engine.cpu.runtime.program import BUFFER_SHIFT, Program
 from vggnet.engine.cpu.runtime.target import LANES, REGISTER_TILES
 
-KERNEL_TESTS = *(f"tests/engine/cpu/test_{name}.py" for name in ("engine", "fast", "layers")), "tests/nn/test_accelerate.py"
+KERNEL_TESTS = (
+    *(f"tests/engine/cpu/test_{name}.py" for name in ("engine", "fast", "layers")),
+    "tests/nn/test_accelerate.py",
+)
 LOAD = """
 from vggnet.engine.cpu.runtime import compiler
 compiler.LIBRARIES = {"small": (compiler.worker.omp_entry,)}
@@ -150,6 +155,17 @@ def test_a_job_that_is_too_long_for_a_step_is_refused():
 
     with pytest.raises(AssertionError, match="Long is too long"):
         Program(1).add(pointwise.affine, Long(), tasks=1)
+
+
+def test_a_map_is_recycled_only_once_no_view_or_tensor_holds_it():
+    shape = Shape(64, 129, 131)
+    maps = arrays.recycled_maps(1, shape)
+    start, tensor = arrays.address(maps), torch.from_numpy(maps[:, :3].T)
+    del maps
+    other = arrays.recycled_maps(1, shape)
+    assert arrays.address(other) != start
+    del tensor
+    assert arrays.address(arrays.recycled_maps(1, shape)) == start
 
 
 def test_only_an_address_may_name_a_buffer():

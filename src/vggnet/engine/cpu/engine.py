@@ -108,6 +108,8 @@ class CpuEngine:
         """Run a pass on each part of a batch. The arrays are the tape, and then the maps for the builder's `build`."""
         threads = thread_count(threads)
         parts, shards = _split_batch(arrays[1], threads)
+        if parts == 1 and len(arrays[0]):
+            return self._run_pass(threads, builder, plan, *arrays, **flags)
         runs = []
         for part in zip(*(np.array_split(array, parts) for array in arrays), strict=True):
             if len(part[0]):

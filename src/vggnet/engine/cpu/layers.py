@@ -9,14 +9,15 @@ from numpy.typing import ArrayLike, NDArray
 
 from vggnet.architecture import Conv, MaxPool, Shape
 from vggnet.architecture.geometry import WindowStep
-from vggnet.engine.cpu.kernels import distance, jobs, layout, pointwise, stem
+from vggnet.engine.cpu.kernels import distance, jobs, layout, pointwise, similarity, stem
 from vggnet.engine.cpu.kernels.jobs import NO_MAP, Address, Map
 from vggnet.engine.cpu.kernels.memory import ceil_div
 from vggnet.engine.cpu.plan import builder, conv
 from vggnet.engine.cpu.plan.builder import channel_table, table_epilogue, with_whole_vectors
 from vggnet.engine.cpu.plan.packing import add_packing, without_gaps
 from vggnet.engine.cpu.plan.tape import Saved, winners_shape
-from vggnet.engine.cpu.runtime.arrays import new_array, new_maps
+from vggnet.engine.cpu.runtime.arrays import new_array, new_maps, recycled_maps
+from vggnet.engine.cpu.runtime.compiler import Kernel
 from vggnet.engine.cpu.runtime.program import Program, cached_program
 from vggnet.engine.cpu.runtime.target import LANES, PANEL, round_up
 from vggnet.weights import Floats
@@ -29,12 +30,12 @@ SUMMED_PIXELS = 1024
 
 def _maps_like(x: Floats, *, wanted: bool = True) -> Floats:
     """Return uninitialised maps of the shape of `x`, or an empty batch if they are not wanted."""
-    return new_maps(len(x) if wanted else 0, Shape(*x.shape[1:]))
+    return recycled_maps(len(x) if wanted else 0, Shape(*x.shape[1:]))
 
 
 def convolve(x: Floats, weight: Floats, bias: ArrayLike, *, relu: bool, threads: int) -> Floats:
     """Return the convolution with (O, C, 3, 3) weights and a padding of 1."""
-    y = new_maps(len(x), Shape(len(weight), *x.shape[2:]))
+    y = recycled_maps(len(x), Shape(len(weight), *x.shape[2:]))
     _convolve(threads, x, without_gaps(weight), y, channel_table(len(weight), 1, bias), relu)
     return y
 
@@ -132,7 +133,7 @@ def max_pool(x: Floats, pool: MaxPool, hashes: Floats | None, *, threads: int) -
     Of pixels that are tied by their `hashes`, the first wins.
     """
     shape = pool.output(Shape(*x.shape[1:]))
-    y, winners = new_maps(len(x), shape), new_maps(len(x), winners_shape(shape), panel_width=1)
+    y, winners = recycled_maps(len(x), shape), new_maps(len(x), winners_shape(shape), panel_width=1)
     _max_pool(threads, x, y, winners, NO_MAP if hashes is None else hashes.view(np.float32), pool)
     return y, winners.transpose(0, 2, 3, 1).view(np.int32)
 
@@ -146,7 +147,7 @@ def max_pool_backward(
     grad_output: Floats, winners: NDArray[np.int32], pool: MaxPool, total: Floats | Shape, *, threads: int
 ) -> Floats:
     """Return the gradient of a max-pool's input. `total` is maps from this module to add it to, or else its shape."""
-    grad_input = new_maps(len(grad_output), total) if isinstance(total, Shape) else total
+    grad_input = recycled_maps(len(grad_output), total) if isinstance(total, Shape) else total
     places = winners.view(np.float32).transpose(0, 3, 1, 2)
     _max_pool_backward(threads, grad_output, grad_input, places, pool, add=grad_input is total)
     return grad_input
@@ -188,6 +189,26 @@ def _compare(
     program: Program, x: Map, y: Map, kind: int, weights: Address, totals: Address, needs_grad: bool, tied: Map
 ) -> None:
     program.add(distance.compare, jobs.CompareJob(x, y, kind, weights, totals, needs_grad, tied), x.rows, x.channels)
+
+
+def moments(x: Floats, y: Floats, *, threads: int) -> ChannelSums:
+    """Return (N, 3, 2, C): for `x`, `y` and their difference, each channel's sum of values and of squares."""
+    images, channels, height, _ = x.shape
+    rows = new_array(images, height, 2 * similarity.SUMS * channels).view(np.float64)
+    _similarity(threads, similarity.add_moments, x, np.broadcast_to(y, x.shape), rows)
+    sums: ChannelSums = rows.sum(axis=1).reshape(images, 3, 2, channels)
+    return sums
+
+
+def similarity_gradient(x: Floats, y: Floats, factors: Floats, *, threads: int) -> None:
+    """Overwrite `x` as the kernel of this name does. `factors` is (N, 4, C)."""
+    _similarity(threads, similarity.similarity_gradient, x, np.broadcast_to(y, x.shape), np.ascontiguousarray(factors))
+
+
+@cached_program
+def _similarity(program: Program, kernel: Kernel, x: Map, y: Map, table: Address) -> None:
+    assert x.has_whole_vectors and y.has_whole_vectors
+    program.add(kernel, jobs.SimilarityJob(x, y, table), x.rows, similarity.SUMS * x.channels)
 
 
 def field_hashes(x: Floats, steps: tuple[WindowStep, ...], threads: int) -> Floats:

@@ -15,7 +15,7 @@ from vggnet.architecture import Pool
 from vggnet.engine.plan import Plan
 from vggnet.nn.devices import at_least_float32, without_autocast
 from vggnet.nn.losses.objective import Encoded, Objective, for_images
-from vggnet.nn.losses.terms import PIXELS, TARGET_PIXELS, Difference, Statistic, Term, has_l1
+from vggnet.nn.losses.terms import PIXELS, TARGET_PIXELS, Difference, Similarity, Statistic, Term, has_l1
 from vggnet.nn.losses.tiles import Tile
 from vggnet.nn.ops import ties
 from vggnet.nn.ops.backends import breaks_ties
@@ -46,8 +46,9 @@ class FusedLoss:
         self._x, self._y, self._encoded = x, y, encoded
         self._shapes = self._tiler.shapes(*x.shape[2:])
         self._compared = {term.layer for term in objective.terms}
-        # It stops after each pool too, so that a large map can go as soon as it has been pooled.
-        pools = {layer.name for layer in self._tiler.layers if isinstance(layer, Pool)}
+        # On large images it stops after each pool too, so that a map can go as soon as it has been pooled.
+        is_large = prod(x.shape[2:]) > self._backend.batch_pixels or objective.memory is not None
+        pools = {layer.name for layer in self._tiler.layers if isinstance(layer, Pool) and is_large}
         self._stops = [name for name in self._shapes if name in {PIXELS, *self._compared, *pools}]
         self._target_depth = max((self._stops.index(term.layer) for term in objective.unencoded(encoded)), default=0)
 
@@ -193,13 +194,19 @@ class FusedLoss:
 
     def _statistic(self, term: Statistic, x: Tensor, y: Tensor, sums: Tensor | None, *, needs_grad: bool) -> Tensor:
         """Return a statistic's sums, unless they are known. With `needs_grad`, overwrite `x` with its gradient."""
+        positions = prod(self._shapes[term.layer][1:])
+        if isinstance(term, Similarity) and x.numel() and self._backend.has_similarity(x.shape[1]):
+            sums = self._backend.moments(x, y) if sums is None else sums
+            if needs_grad:
+                self._backend.similarity_gradient(x, y, term.factors(sums, positions))
+            return sums
         rows = max(1, BAND_CHANNELS * self._backend.batch_pixels // max(1, x[:, :, :1].numel()))
         parts = torch.split(x, rows, 2)
         bands = list(zip(parts, torch.split(y, rows, 2) if y.ndim == 4 else [y] * len(parts), strict=True))
         if sums is None:
             sums = torch.stack([term.sums(band.float(), at_least_float32(target)) for band, target in bands]).sum(0)
         if needs_grad:
-            gradient = term.gradient(sums, prod(self._shapes[term.layer][1:]))
+            gradient = term.gradient(sums, positions)
             for band, target in bands:
                 self._as_grad(band).copy_(gradient(band.float(), at_least_float32(target)))
         return sums

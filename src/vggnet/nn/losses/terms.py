@@ -109,13 +109,16 @@ class Similarity(Statistic):
         return (_moved_to(self.weights, sums) * ratios).sum((1, 2))
 
     def gradient(self, sums: Tensor, positions: int) -> Gradient:
+        gap_scale, mean, scale, shift = self.factors(sums, positions)[..., None, None].unbind(1)
+        return lambda x, y: torch.addcmul(shift, x - mean, scale).addcmul_(x - y, gap_scale)
+
+    def factors(self, sums: Tensor, positions: int) -> Tensor:
+        """Return (N, 4, C): the factors in the gradient, `(x - y) * gap_scale + (x - mean) * scale + shift`."""
         means, ratios, denominators = self._ratios(sums, positions)
-        factors = 2 * _moved_to(self.weights, sums) / (denominators * positions)
-        mean, _, mean_gap = means.float()[..., None, None].unbind(1)
-        texture, structure = ratios.float()[..., None, None].unbind(1)
-        texture_factor, structure_factor = factors.float()[..., None, None].unbind(1)
-        shift = texture_factor * (mean_gap - texture * mean)
-        return lambda x, y: (x - y).sub_(mean_gap).sub_((x - mean).mul_(structure)).mul_(structure_factor).add_(shift)
+        (mean, _, mean_gap), (texture, structure) = means.unbind(1), ratios.unbind(1)
+        texture_scale, gap_scale = (2 * _moved_to(self.weights, sums) / (denominators * positions)).unbind(1)
+        shift = texture_scale * (mean_gap - texture * mean) - gap_scale * mean_gap
+        return torch.stack([gap_scale, mean, -gap_scale * structure, shift], 1).float()
 
     def _ratios(self, sums: Tensor, positions: int) -> tuple[Tensor, Tensor, Tensor]:
         """Return the (N, 3, C) means, and the two dissimilarities and their denominators, both (N, 2, C)."""

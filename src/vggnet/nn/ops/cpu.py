@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from vggnet.engine.backend import Backend
+from vggnet.engine.cpu import layers
 from vggnet.engine.cpu.engine import CpuEngine
-from vggnet.engine.cpu.layers import compare
 from vggnet.engine.cpu.plan.tape import tape_length
+from vggnet.engine.cpu.runtime.target import LANES
 from vggnet.engine.plan import Plan
 from vggnet.nn.ops.layout import fake_maps
 from vggnet.nn.ops.openmp import torch_threads
@@ -51,8 +52,21 @@ class CpuBackend(Backend):
         scaled = weights.numpy() * scale
         flags = 1 if tied is None else tied.numpy()
         with torch_threads() as threads:
-            sums = compare(kind, x.numpy(), y.numpy(), scaled, needs_grad=needs_grad, tied=flags, threads=threads)
+            sums = layers.compare(
+                kind, x.numpy(), y.numpy(), scaled, needs_grad=needs_grad, tied=flags, threads=threads
+            )
         return torch.from_numpy(sums)
+
+    def has_similarity(self, channels: int) -> bool:
+        return channels % LANES == 0
+
+    def moments(self, x: Tensor, y: Tensor) -> Tensor:
+        with torch_threads() as threads:
+            return torch.from_numpy(layers.moments(x.numpy(), y.numpy(), threads=threads))
+
+    def similarity_gradient(self, x: Tensor, y: Tensor, factors: Tensor) -> None:
+        with torch_threads() as threads:
+            layers.similarity_gradient(x.numpy(), y.numpy(), factors.numpy(), threads=threads)
 
     def tape_bytes(self, plan: Plan) -> int:
         return 4 * tape_length(plan)

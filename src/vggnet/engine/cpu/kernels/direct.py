@@ -6,7 +6,18 @@ longer than copying out each output's window and multiplying that with the weigh
 
 from vggnet.engine.cpu.kernels.jobs import ConvGradientJob, ConvJob, Map
 from vggnet.engine.cpu.kernels.layout import transpose
-from vggnet.engine.cpu.kernels.memory import ceil_div, fill, floats, helper, longs, pixel, position, read, split_range
+from vggnet.engine.cpu.kernels.memory import (
+    ceil_div,
+    fill,
+    floats,
+    helper,
+    job_at,
+    longs,
+    pixel,
+    position,
+    read,
+    split_range,
+)
 from vggnet.engine.cpu.kernels.pointwise import store_sums
 from vggnet.engine.cpu.kernels.products import PREFETCH_FLOATS, multiply
 from vggnet.engine.cpu.kernels.simd import Int, Pointer, Vector, loop, routine, select
@@ -34,7 +45,7 @@ def strided_scratch_size(job: ConvJob) -> int:
 
 def convolve_strided(address: int, task: int, scratch: int) -> None:
     """Copy out windows as [product][position][DEPTH], and multiply. A task is a block of outputs and one panel."""
-    job = read(ConvJob, address)
+    job = job_at(ConvJob, address)
     output = job.output
     block, panel = divmod(task, ceil_div(output.channels, PANEL))
     first, count = split_range(output.images * output.height * output.width, job.blocks, block)

@@ -191,6 +191,14 @@ class CompareJob(NamedTuple):
     tied: Map  # one channel, nonzero where the two may have seen the same input
 
 
+class SimilarityJob(NamedTuple):
+    """A pass of DISTS over two maps that have whole vectors."""
+
+    x: Map
+    y: Map
+    table: Address  # the moments that it writes, or the factors that it reads
+
+
 class ConvJob(NamedTuple):
     """A convolution without groups, by any method.
 

@@ -29,6 +29,10 @@ def read(record: type, address: int) -> Any:
     """Return the job of class `record` that lies at `address`."""
 
 
+def job_at(record: type, address: int) -> Any:
+    """Do as `read`, but load each field only as it is used. That compiles quicker, but cannot be unpacked."""
+
+
 def floats(address: int) -> Any:
     """Return the memory at an address as an array of float32, with no bounds."""
 

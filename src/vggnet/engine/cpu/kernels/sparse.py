@@ -11,10 +11,10 @@ from vggnet.engine.cpu.kernels.memory import (
     floats,
     helper,
     integers,
+    job_at,
     longs,
     pixel,
     position,
-    read,
     split_range,
 )
 from vggnet.engine.cpu.kernels.pointwise import store_sums
@@ -51,7 +51,7 @@ def scratch_size(job: ConvJob) -> int:
 
 def list_nonzeros(address: int, task: int, scratch: int) -> None:
     """List each pixel's nonzero channels, in shared memory. A task is one row of the input."""
-    job = read(ConvJob, address)
+    job = job_at(ConvJob, address)
     input = job.input
     image, y = divmod(task, input.height)
     size, step = _list_size(input.channels), job.kernel**2 * _row_size(job)
@@ -70,7 +70,7 @@ def list_nonzeros(address: int, task: int, scratch: int) -> None:
 
 def convolve_sparse(address: int, task: int, scratch: int) -> None:
     """Multiply the listed inputs with their weights. A task is a block of output positions and one wide panel."""
-    job = read(ConvJob, address)
+    job = job_at(ConvJob, address)
     input, output = job.input, job.output
     panel, block = divmod(task, job.blocks)
     first, count = split_range(output.images * output.height * output.width, job.blocks, block)
@@ -124,7 +124,7 @@ def convolve_unpacked(address: int, task: int, scratch: int) -> None:
 
     It adds up in the order of `convolve_sparse`, so packing the weights later changes no result.
     """
-    job = read(ConvJob, address)
+    job = job_at(ConvJob, address)
     input, output = job.input, job.output
     parts, taps, channel = ceil_div(input.channels, SPARSE_DEPTH), job.kernel**2, task * LANES
     weights, odd_bytes = divmod(longs(job.weights)[task], 4)  # in a mapped file they can start at any byte

@@ -6,7 +6,7 @@ Its output is the largest map of all. So the convolution after it can make each 
 from itertools import product
 
 from vggnet.engine.cpu.kernels.jobs import ConvJob
-from vggnet.engine.cpu.kernels.memory import ceil_div, floats, helper, pixel, read
+from vggnet.engine.cpu.kernels.memory import ceil_div, floats, helper, job_at, pixel
 from vggnet.engine.cpu.kernels.pointwise import VectorEpilogue
 from vggnet.engine.cpu.kernels.simd import Accumulator, Int, Pointer, cases, keep_order, loop, routine
 from vggnet.engine.cpu.kernels.transforms import pool_cell
@@ -29,7 +29,7 @@ def scratch_size(channels: int) -> int:
 
 def convolve_stem(address: int, task: int, scratch: int) -> None:
     """Convolve, and perhaps pool. A task is TASK_ROWS rows of one image's output."""
-    job = read(ConvJob, address)
+    job = job_at(ConvJob, address)
     output, side = job.output, 1 + job.pool
     image, part = divmod(task, ceil_div(output.height, TASK_ROWS))
     y, patch = part * TASK_ROWS, scratch + WINDOW_SIZE

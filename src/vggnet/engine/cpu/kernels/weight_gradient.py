@@ -2,7 +2,7 @@
 
 from vggnet.engine.cpu.kernels import transforms
 from vggnet.engine.cpu.kernels.jobs import ConvJob, WeightGradientJob
-from vggnet.engine.cpu.kernels.memory import ceil_div, fill, helper, pixel, read, split_range
+from vggnet.engine.cpu.kernels.memory import ceil_div, fill, helper, job_at, pixel, split_range
 from vggnet.engine.cpu.kernels.products import PREFETCH_PER_TILE, multiply_across_tiles
 from vggnet.engine.cpu.kernels.winograd import locate, plane_size, tile_span, transform_inputs
 from vggnet.engine.cpu.runtime.target import CACHE_LINE, DEPTH, PANEL, ROWS
@@ -18,7 +18,8 @@ def scratch_size(job: ConvJob) -> int:
 
 def transform_operands_once(address: int, task: int, scratch: int) -> None:
     """Transform the input and the output's gradient into shared memory, for `add_up`. A task is one tile."""
-    job, shared_grad_output = read(WeightGradientJob, address)
+    whole = job_at(WeightGradientJob, address)
+    job, shared_grad_output = whole.conv, whole.shared_grad_output
     grad_output, span, plane = job.output, tile_span(job), plane_size(job.cells * DEPTH)
     transform_inputs(job, job.input, task, 1, job.shared + task * DEPTH, plane, scratch)
     image, y, x = locate(job, task)
@@ -45,7 +46,8 @@ def add_up(address: int, task: int, scratch: int) -> None:
     Each product sums over the tiles, and the transposed weight transform brings the sums back to 3x3. A task is a block
     of tiles, DEPTH input channels and DEPTH output channels.
     """
-    job, shared_grad_output = read(WeightGradientJob, address)
+    whole = job_at(WeightGradientJob, address)
+    job, shared_grad_output = whole.conv, whole.shared_grad_output
     span, plane = tile_span(job), plane_size(job.cells * DEPTH)
     pair, block = divmod(task, job.blocks)
     input_block, output_block = divmod(pair, ceil_div(job.output.channels, DEPTH))

@@ -7,7 +7,7 @@ other just before it multiplies.
 
 from vggnet.engine.cpu.kernels import stem, transforms
 from vggnet.engine.cpu.kernels.jobs import ConvJob, Map, WinogradJob
-from vggnet.engine.cpu.kernels.memory import ceil_div, helper, pixel, read, split_range
+from vggnet.engine.cpu.kernels.memory import ceil_div, helper, job_at, pixel, split_range
 from vggnet.engine.cpu.kernels.pointwise import save_mask
 from vggnet.engine.cpu.kernels.products import PREFETCH_FLOATS, multiply, multiply_integers
 from vggnet.engine.cpu.kernels.quantization import PAIRS, measure_weights, quantize_inputs
@@ -96,7 +96,7 @@ def scratch_size(job: WinogradJob) -> int:
 
 def measure_scales(address: int, task: int, scratch: int) -> None:
     """Find the scales by which transformed weights are quantized. A task is one panel."""
-    job = read(ConvJob, address)
+    job = job_at(ConvJob, address)
     span = tile_span(job)
     for channel in range(0, job.input.channels, DEPTH):
         depth = min(DEPTH, job.input.channels - channel)
@@ -107,7 +107,7 @@ def measure_scales(address: int, task: int, scratch: int) -> None:
 
 def transform_inputs_once(address: int, task: int, scratch: int) -> None:
     """Transform the inputs into shared memory, for all threads. A task is one cell."""
-    job = read(ConvJob, address)
+    job = job_at(ConvJob, address)
     tiles, run = job.cell**2, run_size(job)
     output, plane = job.shared + task * tiles * run, plane_size(job.cells * tiles * run)
     transform_inputs(job, job.input, task * tiles, tiles, output, plane, scratch)
@@ -115,7 +115,7 @@ def transform_inputs_once(address: int, task: int, scratch: int) -> None:
 
 def transform_weights_once(address: int, task: int, scratch: int) -> None:
     """Transform the weights into shared memory, for all threads. A task is one panel."""
-    job = read(ConvJob, address)
+    job = job_at(ConvJob, address)
     _transform_panel(job, task, job.shared)
 
 
@@ -124,7 +124,7 @@ def convolve_winograd(address: int, task: int, scratch: int) -> None:
 
     A task is a block of cells: with all panels if the weights stay transformed, and otherwise with one.
     """
-    whole = read(WinogradJob, address)
+    whole = job_at(WinogradJob, address)
     job = whole.conv
     buffer, sums, inputs, weights, end = _scratch_parts(job, scratch)
     panels = ceil_div(job.output.channels, PANEL)

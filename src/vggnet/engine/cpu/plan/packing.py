@@ -36,8 +36,9 @@ class PackedWeights:
         self._lock = RLock()
 
     def is_large_head(self, conv: Conv) -> bool:
-        weights = prod(self._architecture.tensor_shapes[f"{conv.name}.weight"])
-        return isinstance(conv, FullyConnected) and conv.groups == 1 and weights >= MIN_LARGE_HEAD
+        if not isinstance(conv, FullyConnected) or conv.groups > 1:
+            return False
+        return self._architecture.input_channels[conv.name] * conv.channels * conv.kernel**2 >= MIN_LARGE_HEAD
 
     def pack(self, convs: Iterable[Conv], *, bfloat16: bool = False) -> list[Floats]:
         """Return each convolution's weights as [panel][input channel][row][column][output channel].

@@ -1,7 +1,10 @@
 """The memory that kernels read and write: NumPy arrays for results, and workspaces that runs borrow."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+import ctypes
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
 from itertools import accumulate
 from math import prod
 
@@ -17,7 +20,11 @@ from vggnet.weights import Floats
 MAX_IDLE_FLOATS = 64 << 20
 """A larger workspace is freed after its run."""
 
+MIN_RECYCLED_FLOATS, MAX_RECYCLED_FLOATS = 1 << 20, 512 << 20
+"""The smallest map whose memory is worth keeping, and the most that is kept in all."""
+
 _idle_workspaces: list[Floats] = []
+_idle_maps: deque[Floats] = deque()
 
 
 def allocate(count: int) -> Floats:
@@ -38,6 +45,32 @@ def new_maps(images: int, shape: Shape, panel_width: int = PANEL) -> Floats:
     return np.ndarray((images, *shape), np.float32, allocate(images * strides[0]), strides=[4 * s for s in strides])
 
 
+def recycled_maps(images: int, shape: Shape) -> Floats:
+    """Return `new_maps`, in the memory of earlier ones of this size that are no longer in use.
+
+    Training asks for the same maps in every step, and would spend a quarter of it waiting for fresh pages.
+    """
+    strides = map_strides(shape)
+    if (count := images * strides[0]) < MIN_RECYCLED_FLOATS:
+        return new_maps(images, shape)
+    memory = _take_idle(count)
+    owner = (ctypes.c_float * count).from_buffer(memory)  # NumPy would let views of an array bypass it
+    weakref.finalize(owner, _idle_maps.append, memory).atexit = False
+    return np.ndarray((images, *shape), np.float32, owner, strides=[4 * stride for stride in strides])
+
+
+def _take_idle(count: int) -> Floats:
+    """Return an idle buffer of this size, or else a new one. Each step is atomic, as finalizers may run at any time."""
+    kept = 0
+    with suppress(IndexError):
+        for _ in range(len(_idle_maps)):
+            if len(memory := _idle_maps.pop()) == count:
+                return memory
+            if (kept := kept + len(memory)) <= MAX_RECYCLED_FLOATS:
+                _idle_maps.appendleft(memory)
+    return allocate(count)
+
+
 def address(array: NDArray[np.generic]) -> Address:
     """Return where an array starts, counted in floats."""
     return array.ctypes.data // 4
@@ -50,18 +83,24 @@ def readable(x: Floats) -> Floats:
     return x if x.flags.aligned and min(x.strides) >= 0 else x.copy()
 
 
-@contextmanager
-def borrow_workspace(sizes: Sequence[int]) -> Iterator[list[Floats]]:
-    """Yield uninitialised buffers. They are reused, since fresh memory costs a page fault wherever it is touched.
+class Workspace:
+    """Lends uninitialised buffers of these sizes. They are reused, as fresh memory costs a page fault when touched."""
 
-    After an exception they are not lent again, as other threads may still write to them.
-    """
-    *starts, total = accumulate((round_up(size, CACHE_LINE) for size in sizes), initial=0)
-    workspace = None
-    with suppress(IndexError):  # no check first, since another thread could take the last one in between
-        workspace = _idle_workspaces.pop()
-    if workspace is None or len(workspace) < total:
-        workspace = allocate(total)
-    yield [workspace[start : start + size] for start, size in zip(starts, sizes, strict=True)]
-    if len(workspace) <= MAX_IDLE_FLOATS:
-        _idle_workspaces.append(workspace)
+    def __init__(self, sizes: Sequence[int]) -> None:
+        self.sizes = sizes
+        *starts, self._total = accumulate((round_up(size, CACHE_LINE) for size in sizes), initial=0)
+        self._starts = np.array(starts)
+
+    def borrow(self) -> tuple[Floats, NDArray[np.int64]]:
+        """Return the memory, and each buffer's address in it."""
+        try:  # with no check first, since another thread could take the last one in between
+            memory = _idle_workspaces.pop()
+        except IndexError:
+            memory = allocate(self._total)
+        memory = memory if len(memory) >= self._total else allocate(self._total)
+        return memory, self._starts + address(memory)
+
+    def give_back(self, memory: Floats) -> None:
+        """Let another run have the memory. After an exception, do not: other threads may still write to it."""
+        if len(memory) <= MAX_IDLE_FLOATS:
+            _idle_workspaces.append(memory)

@@ -25,6 +25,7 @@ from vggnet.engine.cpu.kernels import (
     lrn,
     pointwise,
     pooling,
+    similarity,
     sparse,
     stem,
     ties,
@@ -41,16 +42,19 @@ type Kernel = Callable[..., None]
 LIBRARIES: dict[str, tuple[Kernel, ...]] = {
     "inference": (
         *(worker.work, worker.omp_entry, pointwise.affine, layout.pack_weights),
-        *(winograd.transform_inputs_once, winograd.transform_weights_once, winograd.convolve_winograd),
-        *(stem.convolve_stem, sparse.list_nonzeros, sparse.convolve_sparse, sparse.convolve_unpacked),
-        *(winograd.measure_scales, layout.round_weights),
+        *(winograd.convolve_winograd, sparse.list_nonzeros, sparse.convolve_unpacked),
     ),
+    "a packed head": (sparse.convolve_sparse,),
+    "16-bit products": (winograd.measure_scales, layout.round_weights),
+    "many threads": (winograd.transform_inputs_once, winograd.transform_weights_once),
     "other layers": (
-        *(pooling.max_pool, pooling.average_pool, lrn.lrn_forward, direct.convolve_strided, layout.swap_layout),
+        *(stem.convolve_stem, direct.convolve_strided, layout.swap_layout),
+        *(pooling.max_pool, pooling.average_pool, lrn.lrn_forward),
     ),
     "gradients": (
         *(pointwise.save_relu_mask, pointwise.relu_backward, pooling.pool_backward, lrn.lrn_backward),
         *(direct.convolve_backward, distance.compare, ties.hash_windows),
+        *(similarity.add_moments, similarity.similarity_gradient),
     ),
     "training": (pointwise.batch_norm_reduce, weight_gradient.transform_operands_once, weight_gradient.add_up),
 }

@@ -4,17 +4,19 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
+from itertools import takewhile
 from typing import Any, get_type_hints
 
 import numba
 from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
-from numba.core.typing.templates import infer_global, make_intrinsic_template
-from numba.extending import register_jitable
+from numba.core.typing.templates import AttributeTemplate, infer_getattr, infer_global, make_intrinsic_template
+from numba.extending import lower_getattr_generic, models, register_jitable, register_model
 
 from vggnet.engine.cpu.kernels import memory
-from vggnet.engine.cpu.kernels.jobs import Address
+from vggnet.engine.cpu.kernels.jobs import Address, ConvJob
 from vggnet.engine.cpu.kernels.simd import I64, ROUTINES, Routine, call_function, to_pointer
 
 type Typing = Callable[..., tuple[Any, Callable[..., Any]]]
@@ -87,9 +89,60 @@ def _implement(primitive: Any, typing: Typing) -> None:
     infer_global(primitive, types.Function(make_intrinsic_template(primitive, typing, primitive.__name__)))
 
 
-def _record_type(record: Any) -> Any:
-    fields = [types.int64 if hint in (int, Address) else _record_type(hint) for hint in get_type_hints(record).values()]
-    return types.BaseTuple.from_types(fields, record)
+class JobType(types.Type):  # type: ignore[misc]
+    """A job, as its address. Its fields are loaded as they are used, since passing them all takes long to compile."""
+
+    def __init__(self, record: type) -> None:
+        self.record = record
+        super().__init__(f"Job[{record.__name__}]")
+
+    @cache  # noqa: B019, since Numba keeps its types anyway
+    def field(self, name: str) -> tuple[int, Any]:
+        """Return a field's offset in floats, and its type. A job inside a job is an address too."""
+        hints = get_type_hints(self.record)
+        before = takewhile(lambda other: other != name, hints)
+        kind = JobType(hints[name]) if hints[name] is ConvJob else _record_type(hints[name])
+        return sum(_float_count(hints[other]) for other in before), kind
+
+
+@register_model(JobType)
+class _JobModel(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, kind: JobType) -> None:
+        super().__init__(manager, kind, I64)
+
+
+@infer_getattr
+class _JobFields(AttributeTemplate):  # type: ignore[misc]
+    key = JobType
+
+    def generic_resolve(self, job: JobType, name: str) -> Any:
+        return job.field(name)[1]
+
+
+def _load_field(context: Any, builder: Any, job: JobType, address: Any, name: str) -> Any:
+    offset, kind = job.field(name)
+    address = builder.add(address, I64(offset))
+    return (
+        address
+        if isinstance(kind, JobType)
+        else builder.load(to_pointer(builder, address, context.get_value_type(kind)))
+    )
+
+
+@cache
+def _record_type(hint: Any) -> Any:
+    if hint in (int, Address):
+        return types.int64
+    return types.BaseTuple.from_types(list(map(_record_type, get_type_hints(hint).values())), hint)
+
+
+@cache
+def _float_count(hint: Any) -> int:
+    return 2 if hint in (int, Address) else sum(map(_float_count, get_type_hints(hint).values()))
+
+
+def _job_at(typing: Any, record: Any, address: Any) -> Any:
+    return JobType(record.instance_class)(record, types.int64), lambda context, builder, signature, values: values[1]
 
 
 def _read(typing: Any, record: Any, address: Any) -> Any:
@@ -144,6 +197,7 @@ def _call_routine(symbol: str) -> Typing:
 def _register() -> None:
     primitives: dict[Any, Typing] = {
         memory.read: _read,
+        memory.job_at: _job_at,
         memory.floats: _view(types.float32),
         memory.doubles: _view(types.float64),
         memory.octets: _view(types.uint8),
@@ -155,6 +209,7 @@ def _register() -> None:
     }
     for primitive, typing in (primitives | {routine: _call_routine(routine.__name__) for routine in ROUTINES}).items():
         _implement(primitive, typing)
+    lower_getattr_generic(JobType)(_load_field)
     for function, fastmath in memory.HELPERS.items():
         register_jitable(**OPTIONS, no_cfunc_wrapper=True, fastmath=fastmath or False)(function)
 

@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from vggnet.architecture import Shape
 from vggnet.engine.cpu.kernels.jobs import Address, Map
 from vggnet.engine.cpu.kernels.worker import omp_entry, work
-from vggnet.engine.cpu.runtime.arrays import address, borrow_workspace, new_array, readable
+from vggnet.engine.cpu.runtime.arrays import Workspace, address, readable
 from vggnet.engine.cpu.runtime.compiler import Kernel, compiled
-from vggnet.engine.cpu.runtime.target import CACHE_LINE, LANES, PANEL
+from vggnet.engine.cpu.runtime.target import CACHE_LINE, LANES, PANEL, round_up
 from vggnet.utils.threads import external_pool, submit
 from vggnet.weights import Floats
 
@@ -84,30 +84,33 @@ class Program:
 
     def run(self, arguments: Sequence[NDArray[Any]]) -> None:
         """Run all the steps, on an array for each `argument`."""
-        with borrow_workspace([self._scratch] * self.threads + list(self._temporaries.values())) as buffers:
-            scratches, temporaries = buffers[: self.threads], buffers[self.threads :]
-            bases = np.zeros(self._next_number(), np.int64)
-            bases[[*self._arguments, *self._temporaries]] = list(map(address, [*arguments, *temporaries]))
-            numbers, offsets = self._relocations
-            steps = bases[numbers] + offsets
-            counters = new_array(len(steps), 1 + self.threads, CACHE_LINE)
-            counters[:] = 0
-
-            common = self.threads, address(steps), len(steps), 2 * STEP_FIELDS, address(counters)
-            calls = [(thread_id, *common, address(scratch), _YIELD_CPU) for thread_id, scratch in enumerate(scratches)]
-            if (pool := external_pool.get()) and pool.size == self.threads > 1:
-                table = np.array([0, compiled(work), *chain(*calls)], np.int64)
-                return pool.run(compiled(omp_entry), address(table), pool.size)
+        numbers, offsets = self._relocations
+        memory, addresses = self._workspace.borrow()
+        steps = np.concatenate([[0, *map(address, arguments)], addresses])[numbers] + offsets
+        counters = np.zeros((len(steps) * (1 + self.threads) + 1) * CACHE_LINE, np.float32)
+        common = self.threads, address(steps), len(steps), 2 * STEP_FIELDS, round_up(address(counters), CACHE_LINE)
+        scratches = addresses[-self.threads :].tolist()
+        calls = [(thread_id, *common, scratch, _YIELD_CPU) for thread_id, scratch in enumerate(scratches)]
+        if (pool := external_pool.get()) and pool.size == self.threads > 1:
+            table = np.array([0, compiled(work), *chain(*calls)], np.int64)
+            pool.run(compiled(omp_entry), address(table), pool.size)
+        else:
             for call in calls[1:]:  # each holds the memory, in case Ctrl-C ends this call early
-                submit(partial(_work, call, self, arguments, buffers, steps, counters))
+                submit(partial(_work, call, self, arguments, memory, steps, counters))
             _work(calls[0])
+        self._workspace.give_back(memory)
+
+    @cached_property
+    def _workspace(self) -> Workspace:
+        return Workspace([*self._temporaries.values(), *[self._scratch] * self.threads])
 
     @cached_property
     def _relocations(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """For each field of each step, its buffer's number and its offset from that buffer's start."""
+        """For each field of each step, its buffer's place among those of `run`, and its offset from that start."""
         fields = np.array(self._steps, np.int64)
         numbers = fields.clip(min=0) >> BUFFER_SHIFT
-        return numbers, np.where(numbers > 0, fields - (numbers << BUFFER_SHIFT) - ORIGIN, fields)
+        places = np.argsort([0, *self._arguments, *self._temporaries])
+        return places[numbers], np.where(numbers > 0, fields - (numbers << BUFFER_SHIFT) - ORIGIN, fields)
 
     def _next_number(self) -> int:
         return 1 + len(self._arguments) + len(self._temporaries)
