@@ -63,9 +63,8 @@ def test_batch_norm_of_any_shape(shape, relu, training, pool, positive, layout):
     gain = gain.abs() if positive else gain
 
     def ours(x, gain, bias):
-        centre, variance = operators.moments(x.detach()) if training else (mean, mean.exp())
-        inverse_std, hashes = (variance + 1e-5).rsqrt(), ties.of_pixels(x).hashes()
-        return operators.batch_norm(x, gain, bias, centre, inverse_std, hashes, relu, training, pool)[0]
+        running, hashes = None if training else torch.stack([mean, mean.exp()]), ties.of_pixels(x).hashes()
+        return operators.batch_norm(x, gain, bias, running, hashes, 1e-5, relu, pool)[0]
 
     def exact(x, gain, bias, y):
         normalised = functional.batch_norm(x, mean.double(), mean.exp().double(), gain, bias, training)

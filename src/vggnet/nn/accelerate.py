@@ -148,16 +148,11 @@ def _has_operator(module: nn.Module, x: Tensor) -> bool:
 def _batch_norm(norm: nn.BatchNorm2d, x: Tensor, hashes: Tensor | None, *, relu: bool, pools: bool) -> Tensor:
     assert norm.momentum is not None
     assert norm.running_mean is not None and norm.running_var is not None and norm.num_batches_tracked is not None
+    running = None if norm.training else torch.stack([norm.running_mean, norm.running_var])
+    y, statistics, _, _ = ops.batch_norm(x, norm.weight, norm.bias, running, hashes, norm.eps, relu, pools)
     if norm.training:
-        mean, variance = ops.moments(x.detach())
-        count = x.numel() // x.shape[1]
+        (mean, variance), count = statistics, x.numel() // x.shape[1]
         norm.running_mean.lerp_(mean, norm.momentum)
         norm.running_var.lerp_(variance * (count / (count - 1)), norm.momentum)
         norm.num_batches_tracked += 1
-    else:
-        mean, variance = torch.stack([norm.running_mean, norm.running_var])
-    inverse_std = (variance + norm.eps).rsqrt()
-    y: Tensor = ops.batch_norm(
-        x, norm.weight, norm.bias, mean, inverse_std, hashes, relu=relu, training=norm.training, pool=pools
-    )[0]
-    return y
+    return cast(Tensor, y)

@@ -114,6 +114,7 @@ def test_a_convolution_of_any_shape(channels, size, images, kernel, pool, thread
     window=st.tuples(st.sampled_from([3, 3, 5, 1]), st.sampled_from([1, 2, 2, 3]), st.integers(0, 2)),
     threads=st.integers(1, 3),
 )
+@example(groups=1, each=(1, 40), size=(6, 8), window=(3, 2, 0), threads=1)
 @example(groups=1, each=(1, 7), size=(5, 5), window=(5, 2, 0), threads=1)
 @example(groups=4, each=(16, 16), size=(12, 13), window=(3, 1, 1), threads=2)
 @example(groups=2, each=(64, 32), size=(12, 13), window=(3, 2, 1), threads=3)

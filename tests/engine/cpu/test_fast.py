@@ -71,7 +71,7 @@ def test_no_sum_of_integers_overflows_on_any_data(pattern):
     net.conv.bias.zero_()
     x = channels * torch.randn(2, 1, 14, 14) * {"tiny": 1e-12, "huge": 1e12}.get(pattern, 1)
     exact = in_float64(net).activations(x.double(), "conv", after="first")["conv"]
-    assert relative_error(run_fast(net, x, "conv"), exact) < BFLOAT16_ERROR
+    assert relative_error(run_fast(net, x, "conv"), exact) < 1e-2  # equal channels round alike; an overflow gives 1
 
 
 def test_zeros_give_the_bias():
@@ -131,7 +131,7 @@ def test_the_commands_take_it(command, name, tmp_path):
     vggnet.images.read(CAT).rotate(5).save(tmp_path / "turned.png")
     arguments = name, CAT, *["turned.png"] * (name == "distance"), "--json"
     outputs = (command(*arguments, *option)[1] for option in ([], ["--precision", "fast"]))
-    exact, fast = (float(re.search(r'"(?:probability|lpips)": ([\d.]+)', output)[1]) for output in outputs)
+    exact, fast = (float(re.search(r'"(?:probability|distance)": ([\d.]+)', output)[1]) for output in outputs)
     assert fast != exact and fast == pytest.approx(exact, abs=5e-3)
     status, _, error = command(*arguments, "--precision", "int8")
     assert status == 2 and "choose from float32, fast" in error

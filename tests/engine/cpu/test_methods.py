@@ -63,7 +63,7 @@ def methods(architecture, size, backward=False, fast=False):
 def test_vgg16_at_224_px():
     vgg16 = build("vgg16")
     assert methods(vgg16, 224) == "stem>7+ 7 7+ 7 7 7+ 7 7 7+ 7 7 7+" + " sparse" * 3
-    assert methods(vgg16, 224, backward=True) == "8 8 8 8 8 8 8 7 7 7 7 7 7" + " direct" * 3
+    assert methods(vgg16, 224, backward=True) == "7 8 8 8 8 8 8 7 7 7 7 7 7" + " direct" * 3
 
 
 @pytest.mark.parametrize(("quick", "mark"), [(True, "i"), (False, "")])
@@ -77,13 +77,13 @@ def test_vgg16_at_32_px():
     """The last two blocks have tiny maps."""
     vgg16 = build("vgg16", size=32)
     assert methods(vgg16, 32) == "stem 7 pool 4 4+ 4 4 4+" + " sparse sparse sparse pool" * 2 + " sparse" * 3
-    assert methods(vgg16, 32, backward=True) == "8 8 4 4 4 4 4 4 4 4 2 2 2" + " direct" * 3
+    assert methods(vgg16, 32, backward=True) == "7 8 4 4 4 4 4 4 4 4 2 2 2" + " direct" * 3
 
 
 def test_repvgg():
     repvgg = build("repvgg_a0").fused
     assert methods(repvgg, 224) == "stem strided 7 strided 7 7 7 strided" + " 7" * 13 + " strided sparse"
-    assert methods(repvgg, 224, backward=True) == "8 8 8 8" + " 7" * 18 + " direct"
+    assert methods(repvgg, 224, backward=True) == "7 7 8" + " 7" * 19 + " direct"
 
 
 def test_each_group_of_a_wide_repvgg_is_a_convolution_of_its_own():

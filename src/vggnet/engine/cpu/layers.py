@@ -76,18 +76,6 @@ def _packed(program: Program, weight: Map) -> Address:
     return packed
 
 
-def affine(x: Floats, scale: ArrayLike, shift: ArrayLike, *, relu: bool = False, threads: int) -> Floats:
-    """Return `x * scale[channel] + shift[channel]`, through a ReLU if asked."""
-    y = _maps_like(x)
-    _affine(threads, x, y, channel_table(x.shape[1], scale, shift), relu)
-    return y
-
-
-@cached_program
-def _affine(program: Program, x: Map, y: Map, table: Address, relu: bool) -> None:
-    builder.add_copy(program, x, y, table_epilogue(table, y.channels, relu))
-
-
 def channel_sums(x: Floats, centre: ArrayLike = 0, *, threads: int) -> ChannelSums:
     """Return (2, C): each channel's sum of `x - centre`, and of its square.
 
@@ -143,20 +131,17 @@ def _max_pool(program: Program, x: Map, y: Map, winners: Map, hashes: Map, pool:
     builder.add_pool(program, pool, with_whole_vectors(program, x), y, Saved(output=winners, hashes=hashes))
 
 
-def max_pool_backward(
-    grad_output: Floats, winners: NDArray[np.int32], pool: MaxPool, total: Floats | Shape, *, threads: int
-) -> Floats:
-    """Return the gradient of a max-pool's input. `total` is maps from this module to add it to, or else its shape."""
-    grad_input = recycled_maps(len(grad_output), total) if isinstance(total, Shape) else total
-    places = winners.view(np.float32).transpose(0, 3, 1, 2)
-    _max_pool_backward(threads, grad_output, grad_input, places, pool, add=grad_input is total)
+def max_pool_backward(grad: Floats, winners: NDArray[np.int32], pool: MaxPool, shape: Shape, *, threads: int) -> Floats:
+    """Return the gradient of a max-pool's input, which has this shape."""
+    grad_input = recycled_maps(len(grad), shape)
+    _max_pool_backward(threads, grad, grad_input, winners.view(np.float32).transpose(0, 3, 1, 2), pool)
     return grad_input
 
 
 @cached_program
-def _max_pool_backward(program: Program, grad: Map, grad_input: Map, winners: Map, pool: MaxPool, add: bool) -> None:
+def _max_pool_backward(program: Program, grad: Map, grad_input: Map, winners: Map, pool: MaxPool) -> None:
     grad = with_whole_vectors(program, grad)
-    builder.add_pool_gradient(program, pool, grad, grad_input, Saved(output=winners), accumulate=add)
+    builder.add_pool_gradient(program, pool, grad, grad_input, Saved(output=winners), accumulate=False)
 
 
 @cached_program

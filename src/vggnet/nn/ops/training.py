@@ -5,6 +5,8 @@ results, and autograd's two hooks.
 """
 
 from collections.abc import Sequence
+from functools import partial
+from importlib import import_module
 from typing import Any, cast
 
 import torch
@@ -17,16 +19,14 @@ from vggnet.nn.ops.register import define
 
 Pair = tuple[Tensor, Tensor]
 Triple = tuple[Tensor, Tensor, Tensor]
-POOL_2X2 = MaxPool("pool")
 
 
-def _run(function: str, *arguments: object, **options: object) -> Any:
-    """Call the function of this name in `engine/cpu/layers.py`. Tensors go in as arrays, and come out as tensors."""
-    from vggnet.engine.cpu import layers  # only now, so that other devices and float64 never load the kernels
-
+def _run(function: str, *arguments: object, module: str = "layers", **options: object) -> Any:
+    """Call a function in a module of `engine/cpu`. Tensors go in as arrays, and come out as tensors."""
+    call = getattr(import_module(f"vggnet.engine.cpu.{module}"), function)  # only now: other devices never load it
     options = {name: _as_array(value) for name, value in options.items()}
     with torch_threads() as threads:
-        result = getattr(layers, function)(*map(_as_array, arguments), threads=threads, **options)
+        result = call(*map(_as_array, arguments), threads=threads, **options)
     return tuple(map(torch.from_numpy, result)) if isinstance(result, tuple) else torch.from_numpy(result)
 
 
@@ -92,90 +92,62 @@ convolve = define(_convolve, _fake_convolve, _convolve_autograd, _convolve_setup
 # Batch norm
 
 
-def _moments(x: Tensor) -> Tensor:
-    """Return (2, C): each channel's mean and variance."""
-    centre = x[0, :, x.shape[2] // 2, x.shape[3] // 2]  # sums about a typical value keep a small variance accurate
-    offset, mean_square = _run("channel_sums", x, centre) * (x.shape[1] / x.numel())
-    return torch.stack([centre + offset, (mean_square - offset**2).clamp(min=0)]).float()
-
-
 def _batch_norm(
     x: Tensor,
     weight: Tensor,
     bias: Tensor,
-    mean: Tensor,
-    inverse_std: Tensor,
+    running: Tensor | None,
     hashes: Tensor | None,
+    epsilon: float,
     relu: bool,
-    training: bool,
     pool: bool,
-) -> Triple:
-    """Return `(x - mean) * inverse_std * weight + bias`, through a ReLU and a 2x2 max-pool if asked.
-
-    The pool runs first, which leaves a quarter of the work. The other two results are the inputs that it chose, and
-    its winners. In `training` the statistics are those of `x`, and the gradient goes through them too.
-    """
-    pooled, winners = x.new_empty(0), x.new_empty(0, dtype=torch.int32)
-    if pool and (weight < 0).any():  # there the smallest input wins
-        signs = torch.ones_like(weight).copysign(weight)
-        pooled, winners = _run("max_pool", _run("affine", x, signs, 0), POOL_2X2, hashes)
-        pooled = _run("affine", pooled, signs, 0)
-    elif pool:
-        pooled, winners = _run("max_pool", x, POOL_2X2, hashes)
-    scale = weight * inverse_std
-    return _run("affine", pooled if pool else x, scale, bias - mean * scale, relu=relu), pooled, winners
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Return what `batch_norm.forward` does. Without `running`, the gradient goes through the statistics too."""
+    run = partial(_run, "forward", module="batch_norm", epsilon=epsilon, relu=relu, pool=pool)
+    y, statistics, pooled, winners = run(x, weight, bias, running, hashes)
+    return y, statistics, pooled, winners
 
 
-def _batch_norm_setup_context(ctx: Any, inputs: tuple[Any, ...], output: Triple) -> None:
-    x, *factors, _, ctx.relu, ctx.training, ctx.pool = inputs
-    _, pooled, winners = output
-    ctx.mark_non_differentiable(pooled)
+def _batch_norm_setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    x, weight, bias, running, _, epsilon, relu, _ = inputs
+    _, statistics, pooled, winners = output
+    ctx.settings = epsilon, relu, running is None
+    ctx.mark_non_differentiable(statistics, pooled)
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(x, pooled, winners, torch.stack(factors))
+    ctx.save_for_backward(x, pooled, winners, torch.stack([weight, bias, *statistics]))
 
 
 def _batch_norm_autograd(ctx: Any, grad_output: Tensor | None, *unused: None) -> tuple[Tensor | None, ...]:
     if grad_output is None:
-        return (None,) * 9
-    return *batch_norm_backward(grad_output, *ctx.saved_tensors, ctx.relu, ctx.training, ctx.pool), *[None] * 6
+        return (None,) * 8
+    return *batch_norm_backward(grad_output, *ctx.saved_tensors, *ctx.settings), *[None] * 5
 
 
 def _batch_norm_backward(
-    grad: Tensor, x: Tensor, pooled: Tensor, winners: Tensor, factors: Tensor, relu: bool, training: bool, pool: bool
+    grad: Tensor,
+    x: Tensor,
+    pooled: Tensor,
+    winners: Tensor,
+    factors: Tensor,
+    epsilon: float,
+    relu: bool,
+    training: bool,
 ) -> Triple:
     """Return the gradients of `x`, the weight and the bias, from `grad`, that of the output."""
-    weight, bias, mean, inverse_std = factors
-    scale = weight * inverse_std
-    forward = {"relu": relu, "scale": scale, "shift": bias - mean * scale, "mean": mean, "grad_scale": scale}
-    sums_first = training and not pool  # so that a second pass can write all of the gradient
-    grad_input, sums = _run("batch_norm_reduce", grad, pooled if pool else x, for_input=not sums_first, **forward)
-    grad_bias, grad_weight = sums[0].float(), sums[1].float() * inverse_std
-
-    # The gradient through the batch's statistics is `(x - mean) * input_scale + offset`.
-    factor = scale * (-x.shape[1] / x.numel() if training else 0.0)
-    input_scale, offset = factor * grad_weight * inverse_std, factor * grad_bias
-    if sums_first:
-        statistics = {"input_scale": input_scale, "offset": offset}
-        grad_input, _ = _run("batch_norm_reduce", grad, x, for_input=True, **forward, **statistics)
-    if pool:
-        through_statistics = _run("affine", x, input_scale, offset - input_scale * mean)
-        grad_input = _run("max_pool_backward", grad_input, winners, POOL_2X2, through_statistics)
-    return grad_input, grad_weight, grad_bias
+    run = partial(_run, "backward", module="batch_norm", epsilon=epsilon, relu=relu, training=training)
+    return cast(Triple, run(grad, x, pooled, winners, factors))
 
 
-def _fake_batch_norm(x: Tensor, *arguments: Any) -> Triple:
+def _fake_batch_norm(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     *_, pool = arguments
-    if not pool:
-        return fake_maps(x), x.new_empty(0), x.new_empty(0, dtype=torch.int32)
-    pooled, winners = _fake_max_pool(x, None, POOL_2X2.kernel, POOL_2X2.stride, POOL_2X2.padding)
-    return fake_maps(pooled), pooled, winners
+    pooled, winners = _fake_max_pool(x if pool else x[:0], None, 1 + pool, 1 + pool, 0)
+    return fake_maps(pooled if pool else x), x.new_empty(2, x.shape[1]), pooled, winners
 
 
 def _fake_batch_norm_backward(grad_output: Tensor, x: Tensor, *arguments: object) -> Triple:
     return fake_maps(x), x.new_empty(x.shape[1]), x.new_empty(x.shape[1])
 
 
-moments = define(_moments, lambda x: x.new_empty(2, x.shape[1]))
 batch_norm_backward = define(_batch_norm_backward, _fake_batch_norm_backward)
 batch_norm = define(_batch_norm, _fake_batch_norm, _batch_norm_autograd, _batch_norm_setup_context)
 

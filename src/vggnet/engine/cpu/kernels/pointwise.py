@@ -4,8 +4,8 @@ from math import inf
 
 import numpy as np
 
-from vggnet.engine.cpu.kernels.jobs import AffineJob, BatchNormJob, ReluMaskJob
-from vggnet.engine.cpu.kernels.memory import ceil_div, fill, floats, pixel, read, split_range
+from vggnet.engine.cpu.kernels.jobs import AffineJob, BatchNormJob, Epilogue, Map, ReluMaskJob
+from vggnet.engine.cpu.kernels.memory import ceil_div, fill, floats, helper, pixel, read, split_range
 from vggnet.engine.cpu.kernels.simd import Int, Pointer, Vector, cases, loop, routine, select
 from vggnet.engine.cpu.runtime.target import LANES, MASK_GROUP
 
@@ -36,6 +36,37 @@ def affine(address: int, task: int, scratch: int) -> None:
     """Apply scale, shift and ReLU, from and to any strides. A task is one row."""
     input, output, epilogue, accumulate = read(AffineJob, address)
     image, y = divmod(task, output.height)
+    if input.channel_stride == output.channel_stride == 1 and output.channels % LANES == 0:
+        values, out = pixel(input, image, y, 0), pixel(output, image, y, 0)
+        strides = input.pixel_stride, output.pixel_stride
+        scale, shift, relu = epilogue
+        _affine_row(output.width, output.channels, values, strides[0], scale, shift, relu, accumulate, out, strides[1])
+    else:
+        _affine_strided(input, output, epilogue, accumulate, image, y)
+
+
+@routine
+def _affine_row(
+    width: Int,
+    channels: Int,
+    input: Pointer,
+    input_stride: Int,
+    scale: Pointer,
+    shift: Pointer,
+    relu: Int,
+    accumulate: Int,
+    output: Pointer,
+    output_stride: Int,
+) -> None:
+    epilogue = VectorEpilogue(scale, shift, relu)
+    for adds in cases(accumulate, (0, 1)):
+        with loop(0, width) as x, loop(0, channels, LANES) as lane:
+            value, out = epilogue(input[x * input_stride + lane], lane), output + x * output_stride
+            out[lane] = out[lane] + value if adds else value
+
+
+@helper
+def _affine_strided(input: Map, output: Map, epilogue: Epilogue, accumulate: int, image: int, y: int) -> None:
     scale, shift = floats(epilogue.scale), floats(epilogue.shift)
     floor = np.float32(0 if epilogue.relu else -inf)
     for x in range(output.width):

@@ -100,6 +100,14 @@ def pool_backward(address: int, task: int, scratch: int) -> None:
     """Add each output's gradient to that of its winner, or for an average spread it over the window."""
     grad_output, grad_input, window, saved_input, saved_output, accumulate = read(PoolGradientJob, address)
     image, y = divmod(task, grad_input.height)
+    is_halving = window.kernel == window.stride == 2 and not window.padding and not window.weights
+    is_whole = grad_input.width == 2 * grad_output.width and y < 2 * grad_output.height
+    if is_halving and is_whole and grad_output.channels % LANES == 0:
+        grad, winners = pixel(grad_output, image, y // 2, 0), pixel(saved_output, image, y // 2, 0)
+        strides = grad_output.pixel_stride, saved_output.pixel_stride, grad_input.pixel_stride
+        out, width, channels = pixel(grad_input, image, y, 0), grad_output.width, grad_output.channels
+        _unpool_row(width, channels, y % 2, grad, strides[0], winners, strides[1], out, strides[2], accumulate)
+        return
     if not accumulate:
         fill(pixel(grad_input, image, y, 0), grad_input.width * grad_input.pixel_stride, 0.0)
     first_row = max(0, ceil_div(y + window.padding - window.kernel + 1, window.stride))
@@ -120,3 +128,25 @@ def pool_backward(address: int, task: int, scratch: int) -> None:
                     for channel in range(grad_output.channels):
                         value = grad[channel]
                         out[channel] += value if octets(saved)[channel] == np.uint8(place) else np.float32(0)
+
+
+@routine
+def _unpool_row(
+    width: Int,
+    channels: Int,
+    row: Int,
+    grad: Pointer,
+    grad_stride: Int,
+    winners: Pointer,
+    winners_stride: Int,
+    output: Pointer,
+    output_stride: Int,
+    accumulate: Int,
+) -> None:
+    """Write the gradient of the upper or the lower row of a 2x2 max-pool's windows."""
+    for adds in cases(accumulate, (0, 1)):
+        with loop(0, width) as x, loop(0, channels, LANES) as lane:
+            for column in (0, 1):
+                out = output + (x * 2 + column) * output_stride
+                value = grad[x * grad_stride + lane].where_byte_is(winners + x * winners_stride, lane, row * 2 + column)
+                out[lane] = out[lane] + value if adds else value

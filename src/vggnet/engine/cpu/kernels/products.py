@@ -56,8 +56,11 @@ def _multiply(
                     keep_order()
         for adds in cases(resume > 0, (0, 1)):  # added last, since short sums round less than one long one
             for (row, i), total in totals.items():
-                result = total.get().to_float() * unit(row, i) if unit else total.get()
-                sums[row * PANEL + i * LANES] = result + sums[row * PANEL + i * LANES] if adds else result
+                out, result = sums + (row * PANEL + i * LANES), total.get()
+                if unit:
+                    out[0] = result.to_float().times_plus(unit(row, i), out[0] if adds else Vector.of(0))
+                else:
+                    out[0] = result + out[0] if adds else result
 
 
 @routine

@@ -96,6 +96,10 @@ class Vector(Value):
     def __truediv__(self, other: Vector) -> Vector:
         return Vector(builder().fdiv(self.ir, other.ir))
 
+    def times_plus(self, factor: Vector, addend: Vector) -> Vector:
+        """Multiply and add, fused wherever the processor can, and not only where LLVM sees fit."""
+        return Vector(call_function(builder(), f"llvm.fmuladd.v{LANES}f32", VECTOR, self.ir, factor.ir, addend.ir))
+
     def sqrt(self) -> Vector:
         return Vector(call_function(builder(), f"llvm.sqrt.v{LANES}f32", VECTOR, self.ir))
 
@@ -120,6 +124,13 @@ class Vector(Value):
     def where_above(self, other: Vector, above: Vector, otherwise: Vector) -> Vector:
         """Return `above` in each lane where `self` is larger than `other` or either is NaN."""
         return Vector(builder().select(builder().fcmp_unordered(">", self.ir, other.ir), above.ir, otherwise.ir))
+
+    def where_byte_is(self, bytes: Pointer, index: Int, wanted: Int) -> Vector:
+        """Zero each lane whose byte is not the wanted one. The index counts bytes, as in `store_bytes`."""
+        kind = ir.VectorType(I8, LANES)
+        found = builder().load(builder().bitcast(builder().gep(bytes._to(I8), [index.ir]), kind.as_pointer()), align=1)
+        is_wanted = builder().icmp_unsigned("==", found, _broadcast(builder().trunc(wanted.ir, I8)))
+        return Vector(builder().select(is_wanted, self.ir, Vector.of(0).ir))
 
     def where_set(self, bits: Int, first: int) -> Vector:
         """Zero each lane whose bit is clear. The lanes' bits start at bit `first`."""

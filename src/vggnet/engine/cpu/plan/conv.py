@@ -264,7 +264,9 @@ def _add_winograd_gradient(program: Program, job: ConvGradientJob, flipped: Addr
     grad_output = _with_skipped_outputs(program, job) if job.stride == 2 else job.grad_output
     epilogue, padding = constant_epilogue(program, job.grad_input.channels), job.kernel - 1 - job.padding
     transposed = ConvJob(grad_output, job.grad_input, epilogue, flipped, job.kernel, stride=1, padding=padding)
-    add_tiled(program, with_best_tile(transposed, is_gradient=True))
+    # The largest tiles round too much for an image's own gradient, and for the zeros that a stride puts between values.
+    is_sensitive = job.grad_input.channels <= stem.MAX_CHANNELS or job.stride > 1
+    add_tiled(program, with_best_tile(transposed, is_gradient=not is_sensitive))
 
 
 def _with_skipped_outputs(program: Program, job: ConvGradientJob) -> Map:
