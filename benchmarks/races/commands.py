@@ -10,7 +10,7 @@ from timing import heading, row, run_process
 from races.jobs import STYLE_SIDE, STYLE_STEPS, Jobs
 
 VGG, SCRIPT = [sys.executable, "-m", "vggnet"], [sys.executable, "-m", "peers.tasks"]
-SECONDS, MAX_ROUNDS = 15, 5
+SECONDS, MAX_ROUNDS = 15, 7
 
 
 def races(jobs):
@@ -20,6 +20,8 @@ def races(jobs):
     yield "classify, 1 photo", ["classify", one], "ncnn", [*classify, one]
     yield f"classify, {len(jobs.files)} photos", ["classify", jobs.folder], "ncnn", [*classify, *jobs.files]
     yield f"evaluate, {len(jobs.files)} photos", ["evaluate", jobs.folder], "ncnn", [*classify, *jobs.files]
+    fast = ["evaluate", jobs.folder, "--precision", "fast"]
+    yield f"evaluate, {len(jobs.files)} photos, fast", fast, "ncnn", [*classify, *jobs.files]
     dense = ["classify", *few, "--protocol", "dense", "--scales", 384]
     yield "classify, 8 photos, dense at 384", dense, "timm", [*SCRIPT, "dense", "--", *few]
     yield (

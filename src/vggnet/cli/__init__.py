@@ -10,9 +10,10 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
+from importlib import import_module
 from math import inf
 from types import FrameType
 from typing import Annotated, Any
@@ -20,10 +21,11 @@ from typing import Annotated, Any
 from typer import Context, Exit, Option, Typer, TyperException
 from typer.core import TyperCommand, TyperOption
 
-from vggnet.cli import classify, describe, distance, embed, evaluate, export, locate, stylize, train
 from vggnet.cli.output import safe_streams, warn
 from vggnet.errors import VGGError
 
+COMMANDS = "classify", "locate", "evaluate", "embed", "train", "distance", "stylize", "describe", "export"
+"""Each is a function in a module of the same name."""
 INTERRUPTED = 128 + signal.SIGINT
 TERMINATION_SIGNALS = [signal.Signals[name] for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 GRACE_SECONDS = 10
@@ -51,19 +53,15 @@ class StrictCommand(TyperCommand):
         return super().parse_args(ctx, args)
 
 
-app = Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command(cls=StrictCommand)(classify.classify)
-app.command(cls=StrictCommand)(locate.locate)
-app.command(cls=StrictCommand)(evaluate.evaluate)
-app.command(cls=StrictCommand)(embed.embed)
-app.command(cls=StrictCommand)(train.train)
-app.command(cls=StrictCommand)(distance.distance)
-app.command(cls=StrictCommand)(stylize.stylize)
-app.command(cls=StrictCommand)(describe.describe)
-app.command(cls=StrictCommand)(export.export)
+def build_app(arguments: Sequence[str]) -> Typer:
+    """Return the application. If the arguments name a command it has only that one, which starts 50 ms sooner."""
+    app = Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app.callback(invoke_without_command=True)(vgg)
+    for name in [name for name in arguments[:1] if name in COMMANDS] or COMMANDS:
+        app.command(cls=StrictCommand)(getattr(import_module(f"{__name__}.{name}"), name))
+    return app
 
 
-@app.callback(invoke_without_command=True)
 def vgg(context: Context, version: Annotated[bool, Option("--version", help="Print the version.")] = False) -> None:
     """Run, train and inspect VGG networks. For a command's options, use: vgg COMMAND --help"""
     if version:
@@ -83,7 +81,7 @@ def main() -> None:
     warnings.showwarning = lambda message, *_, **__: warn(str(message))
     with safe_streams(), interrupt_on_termination() as signals:
         try:
-            status = app(prog_name="vgg", standalone_mode=False)
+            status = build_app(sys.argv[1:])(prog_name="vgg", standalone_mode=False)
         except TyperException as error:
             warn(f"{error.format_message()} (see --help)")
             status = 2

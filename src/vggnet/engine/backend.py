@@ -61,11 +61,11 @@ class Backend(Protocol):
 
     def moments(self, x: Tensor, y: Tensor) -> Tensor:
         """Return `Similarity.sums`."""
-        raise NotImplementedError
+        raise TypeError("this back end has no such kernel")
 
     def similarity_gradient(self, x: Tensor, y: Tensor, factors: Tensor) -> None:
         """Overwrite `x` with `Similarity`'s gradient, given its `factors`."""
-        raise NotImplementedError
+        raise TypeError("this back end has no such kernel")
 
     def tape_bytes(self, plan: Plan) -> int:
         """Return the size of one image's tape."""
