@@ -30,7 +30,7 @@ def test_the_python_examples_run(page, monkeypatch):
 
 
 def test_the_commands_take_the_options_that_are_shown():
-    commands = typer.main.get_command(cli.app).commands
+    commands = typer.main.get_command(cli.build_app([])).commands
     lines = [line for page in PAGES for line in re.findall(r"^vgg ([a-z].*)", page.read_text("utf-8"), re.MULTILINE)]
     assert len(lines) > 30
     for name, *words in (shlex.split(line.removesuffix("\\"), comments=True) for line in lines):

@@ -19,7 +19,7 @@ from vggnet.training.loop import defer_interrupts
 posix = pytest.mark.skipif(os.name != "posix", reason="needs SIGHUP")
 
 
-@pytest.mark.parametrize(("name", "definition"), typer.main.get_command(cli.app).commands.items())
+@pytest.mark.parametrize(("name", "definition"), typer.main.get_command(cli.build_app([])).commands.items())
 def test_no_option_drops_one_of_two_values(command, name, definition):
     options = [each for each in definition.params if each.param_type_name == "option" and not each.multiple]
     for option in options:

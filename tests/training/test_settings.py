@@ -22,7 +22,7 @@ def test_the_manuals_table_names_every_setting():
 
 
 def test_every_setting_is_an_option_with_help():
-    options = typer.main.get_command(cli.app).commands["train"].params
+    options = typer.main.get_command(cli.build_app([])).commands["train"].params
     assert {option.opts[0] for option in options if option.help} >= {f"--{name.replace('_', '-')}" for name in SETTINGS}
 
 

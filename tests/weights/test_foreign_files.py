@@ -23,7 +23,7 @@ from typer.main import get_command
 
 import vggnet
 from vggnet import VGGError
-from vggnet.cli import app
+from vggnet.cli import build_app
 
 FILES = [*KERAS_FILES, "old.caffemodel", "zipped.pth", "plain.pth", "theirs.safetensors"]
 
@@ -123,7 +123,7 @@ def test_the_convention_reaches_every_task(folder, theirs, tmp_path):
 
 
 def test_every_command_that_takes_weights_takes_the_convention():
-    for command in get_command(app).commands.values():
+    for command in get_command(build_app([])).commands.values():
         assert "convention" in [parameter.name for parameter in command.params]
 
 

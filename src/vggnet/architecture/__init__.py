@@ -11,6 +11,7 @@ from vggnet.architecture.layers import BranchedConv as BranchedConv
 from vggnet.architecture.layers import Conv as Conv
 from vggnet.architecture.layers import Dropout as Dropout
 from vggnet.architecture.layers import FullyConnected as FullyConnected
+from vggnet.architecture.layers import GlobalMaxPool as GlobalMaxPool
 from vggnet.architecture.layers import GlobalPool as GlobalPool
 from vggnet.architecture.layers import L2Pool as L2Pool
 from vggnet.architecture.layers import Layer as Layer

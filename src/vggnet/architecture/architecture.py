@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import Any, Self
@@ -34,25 +34,28 @@ REGRESSIONS = {"none": (0, 0), "single-class": (4, 0), "per-class": (0, 4)}
 
 @dataclass(frozen=True)
 class Architecture:
-    """A chain of named layers, which takes an RGB image. That is `size` pixels square in training."""
+    """A chain of named layers, which takes an image. That is `size` pixels square in training."""
 
     name: str
     layers: tuple[Layer, ...]
     size: int = 224
     regression: str = "none"
     """Which box outputs follow the class scores in the last layer."""
+    in_channels: int = 3
+    """The image's channels: 3 for RGB, 1 for grey."""
 
     def __post_init__(self) -> None:
         if not (isinstance(self.name, str) and self.name) or {"Cc", "Cs"} & set(map(category, self.name)):
             raise VGGError(f"{self.name!r} cannot name an architecture: use one line, without control characters")
         require_whole("size", self.size)
+        require_whole("in_channels", self.in_channels)
         if not self.layers:
             raise VGGError(f"{self.name} has no layers")
         check_depth(len(self.layers))
         name, count = Counter(self.names).most_common(1)[0]
         if count > 1:
             raise VGGError(f"{count} layers are named {name}: give each its own name")
-        image = Shape(3, self.size, self.size)
+        image = self.input_shape
         for step in walk(self.layers, image):
             step.layer.parameters(self.input_channels[step.layer.name])  # raises if its groups do not fit
             if step.field.stride > MAX_NUMBER:
@@ -66,6 +69,11 @@ class Architecture:
             if output_count(max(1, self.class_count), self.regression) != outputs:
                 raise VGGError(f"{outputs} outputs cannot be class scores followed by {self.regression} boxes")
 
+    @property
+    def input_shape(self) -> Shape:
+        """The shape of one image in training."""
+        return Shape(self.in_channels, self.size, self.size)
+
     @cached_property
     def names(self) -> tuple[str, ...]:
         """The layers' names, in order."""
@@ -74,7 +82,7 @@ class Architecture:
     @cached_property
     def input_channels(self) -> dict[str, int]:
         """Each layer's number of input channels, by its name."""
-        return {step.layer.name: step.input.channels for step in walk(self.layers, Shape(3, self.size, self.size))}
+        return {step.layer.name: step.input.channels for step in walk(self.layers, self.input_shape)}
 
     @cached_property
     def head(self) -> tuple[Layer, ...]:
@@ -180,7 +188,7 @@ class Architecture:
         Shape(channels=512, height=8, width=10)
         """
         height = self.size if height is None else height
-        shape = Shape(3, height, height if width is None else width)
+        shape = Shape(self.in_channels, height, height if width is None else width)
         self.check_input(shape, self.layers)
         return {step.layer.name: step.output for step in walk(self.layers, shape)}
 
@@ -224,22 +232,23 @@ class Architecture:
         message += f", which needs at least {side}x{side}"
         for layer, input_shape, _, _ in walk(layers, shape):
             if isinstance(layer, Window) and min(input_shape[1:]) < layer.smallest_input(1):
-                window = f"{layer.kernel}x{layer.kernel}"
+                window = f"{layer.extent}x{layer.extent}"
                 message += f": {layer.name}'s {window} window gets {input_shape.height}x{input_shape.width}"
                 break
         raise VGGError(message)
 
     def to_data(self) -> dict[str, Any]:
         """Return the architecture as plain data, for JSON."""
-        layers = [{"kind": KIND_NAMES[type(layer)], **asdict(layer)} for layer in self.layers]
+        layers = [{"kind": KIND_NAMES[type(layer)], **layer.settings} for layer in self.layers]
         boxes = {} if self.regression == "none" else {"regression": self.regression}
-        return {"name": self.name, "size": self.size, **boxes, "layers": layers}
+        channels = {} if self.in_channels == 3 else {"in_channels": self.in_channels}
+        return {"name": self.name, "size": self.size, **channels, **boxes, "layers": layers}
 
     @classmethod
     def from_data(cls, data: Mapping[str, Any]) -> Self:
         """Return the architecture that `to_data` described."""
         layers = tuple(KINDS[layer.pop("kind")](**layer) for layer in map(dict, data["layers"]))
-        return cls(data["name"], layers, data["size"], data.get("regression", "none"))
+        return cls(data["name"], layers, data["size"], data.get("regression", "none"), data.get("in_channels", 3))
 
 
 def output_count(classes: int, regression: str) -> int:

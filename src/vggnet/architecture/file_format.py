@@ -10,7 +10,18 @@ from typing import Any, Unpack
 
 from vggnet.architecture.architecture import Architecture, check_depth, cover_input
 from vggnet.architecture.catalog import CHOICES, build, canonical_name
-from vggnet.architecture.layers import KINDS, Conv, FullyConnected, GlobalPool, Layer, Pool, layer_name, require_whole
+from vggnet.architecture.geometry import walk
+from vggnet.architecture.layers import (
+    KINDS,
+    Conv,
+    FullyConnected,
+    GlobalPool,
+    Layer,
+    Pool,
+    Shape,
+    layer_name,
+    require_whole,
+)
 from vggnet.architecture.variation import Variation, vary
 from vggnet.errors import VGGError
 from vggnet.utils.files import replacing
@@ -84,7 +95,7 @@ def _parse_architecture(data: Any, default_name: str) -> Architecture:
     """Return the architecture that a file's JSON describes."""
     if not (isinstance(data, dict) and isinstance(data.get("layers"), list)):
         raise VGGError('it needs a list of layers, as in {"layers": [{"kind": "conv", "channels": 64}]}')
-    _check_keys("the file", data, ("name", "size", "layers", "regression"))
+    _check_keys("the file", data, ("name", "size", "in_channels", "layers", "regression"))
     size = data.get("size", 224)
     entries = data["layers"]
     require_whole("size", size)
@@ -96,7 +107,8 @@ def _parse_architecture(data: Any, default_name: str) -> Architecture:
     layers: list[Layer] = []
     for entry, name in zip(entries, _default_names(KINDS[entry["kind"]] for entry in entries), strict=True):
         layers.append(_parse_layer({"name": name} | entry, layers, size))
-    return Architecture(data.get("name", default_name), tuple(layers), size, data.get("regression", "none"))
+    options = {key: data[key] for key in ("regression", "in_channels") if key in data}
+    return Architecture(data.get("name", default_name), tuple(layers), size, **options)
 
 
 def _parse_layer(entry: dict[str, Any], before: list[Layer], size: int) -> Layer:
@@ -106,8 +118,12 @@ def _parse_layer(entry: dict[str, Any], before: list[Layer], size: int) -> Layer
     _check_keys(entry["name"], entry, keys)
     if "channels" in keys and "channels" not in entry:
         raise VGGError(f'{entry["name"]} needs "channels", the number of its filters')
-    if kind in ("conv", "branched_conv") and isinstance(entry.get("kernel"), int):
-        entry.setdefault("padding", entry["kernel"] // 2)
+    if kind == "conv" and entry.get("padding") == "same":
+        *_, last = walk([*before, conv := Conv(**entry | {"padding": 0})], Shape(3, size, size))
+        return conv.padded_to_same(last.input.height)
+    kernel, dilation = entry.get("kernel", 3), entry.get("dilation", 1)
+    if kind in ("conv", "branched_conv") and isinstance(kernel, int) and isinstance(dilation, int):
+        entry.setdefault("padding", kernel // 2 * dilation)
     if kind in ("max_pool", "average_pool"):
         entry.setdefault("stride", entry.get("kernel", 2))
     layer = KINDS[kind](**entry)

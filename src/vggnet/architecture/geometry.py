@@ -68,7 +68,7 @@ def receptive_field(layers: Iterable[Layer]) -> ReceptiveField:
     field = ReceptiveField()
     for layer in layers:
         if isinstance(layer, Window):
-            field = field.after(layer.kernel, layer.stride, layer.padding)
+            field = field.after(layer.extent, layer.stride, layer.padding)
     return field
 
 

@@ -6,7 +6,7 @@ A new layer type needs:
 - nn/convert.py: its PyTorch module, both ways (in nn/layers.py, if PyTorch has none);
 - engine/plan.py: a field of `Stage`, and its cases in `_stage` and `_can_join`;
 - engine/cpu/: a forward and a backward kernel in kernels/, with their job in kernels/jobs.py and their names in
-  runtime/compiler.py's `KERNELS`; a branch in plan/forward.py and plan/backward.py; in plan/tape.py, what it saves;
+  runtime/compiler.py's `LIBRARIES`; a branch in plan/forward.py and plan/backward.py; in plan/tape.py, what it saves;
 - engine/cuda/: nothing, if it has no weights, since PyTorch runs whatever `has_kernel` leaves;
 - weights/formats/onnx.py: its ONNX operator; to read it from other libraries' files, assembly.py and their readers;
 - analysis/costs.py: its costs; analysis/explanation.py too, if it has weights or a window;
@@ -16,18 +16,21 @@ A new layer type needs:
 For an activation, also search for `ReLU`: tasks/locate/heat.py, nn/grow.py, nn/init.py and analysis/ assume that one.
 
 Never rename a layer class or its fields: model files hold the fields, and saved loss targets hash the `repr`.
+A new field is marked `OPTIONAL`, and then appears in neither while it has its default.
 """
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields, replace
 from math import inf, pi, sin
 from numbers import Real
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 from vggnet.errors import VGGError, check_whole
 
 MAX_NUMBER = 10**9
 L2_POOL_EPSILON = 1e-12
 """Added under the root, whose slope at zero is infinite."""
+PADDING_MODES = "zeros", "reflect", "replicate"
+OPTIONAL = {"optional": True}
 
 
 def require_whole(what: str, value: object, least: int = 1) -> None:
@@ -58,6 +61,12 @@ class Layer:
         if not (isinstance(self.name, str) and self.name.isidentifier()):
             raise VGGError(f"{self.name!r} cannot name a layer: use letters, digits and underscores, as in conv3_2")
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Its fields by name, without the optional ones that have their defaults."""
+        values = ((one, getattr(self, one.name)) for one in fields(self))
+        return {one.name: value for one, value in values if one.metadata != OPTIONAL or value != one.default}
+
     def output(self, shape: Shape) -> Shape:
         """Return the output shape for an input of this shape."""
         return shape
@@ -75,14 +84,14 @@ class Layer:
         return {}
 
     def _require_whole(self, least: int = 1, **values: int) -> None:
-        for field, value in values.items():
-            require_whole(f"{self.name}: {field}", value, least)
+        for name, value in values.items():
+            require_whole(f"{self.name}: {name}", value, least)
 
     def _require_number(self, maximum: float = inf, **values: object) -> None:
-        for field, value in values.items():
+        for name, value in values.items():
             if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) <= maximum:
                 bounds = "of at least 0" if maximum == inf else f"from 0 to {maximum}"
-                raise VGGError(f"{self.name}: {field} must be a number {bounds}, not {value!r}")
+                raise VGGError(f"{self.name}: {name} must be a number {bounds}, not {value!r}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,24 +107,34 @@ class Window(Layer):
         self._require_whole(kernel=self.kernel, stride=self.stride)
         self._require_whole(least=0, padding=self.padding)
 
+    @property
+    def extent(self) -> int:
+        """The inputs from the first to the last that a window covers, along either axis."""
+        return self.kernel
+
+    @property
+    def total_padding(self) -> int:
+        """The padding at both ends of an axis together."""
+        return 2 * self.padding
+
     def window_on(self, shape: Shape) -> tuple[int, int, int]:
-        return self.kernel, self.stride, self.padding
+        return self.extent, self.stride, self.padding
 
     def output_side(self, side: int) -> int:
         """Return the output's height or width, given the input's."""
-        return (side + 2 * self.padding - self.kernel) // self.stride + 1
+        return (side + self.total_padding - self.extent) // self.stride + 1
 
     def smallest_input(self, output_side: int) -> int:
         """Return the shortest input side that gives this output side."""
-        return max(1, (output_side - 1) * self.stride + self.kernel - 2 * self.padding)
+        return max(1, (output_side - 1) * self.stride + self.extent - self.total_padding)
 
     def output(self, shape: Shape) -> Shape:
         return Shape(shape.channels, self.output_side(shape.height), self.output_side(shape.width))
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Conv(Window):
-    """A convolution with a bias. Its weight is (channels, inputs / groups, kernel, kernel)."""
+    """A convolution. Its weight is (channels, inputs / groups, kernel, kernel)."""
 
     channels: int
     kernel: int = 3
@@ -123,10 +142,50 @@ class Conv(Window):
     padding: int = 1
     groups: int = 1
     """The channels are split into this many groups, and each filter sees only its own."""
+    bias: bool = field(default=True, metadata=OPTIONAL)
+    dilation: int = field(default=1, metadata=OPTIONAL)
+    """The distance between the inputs that neighbouring weights meet."""
+    padding_mode: str = field(default="zeros", metadata=OPTIONAL)
+    extra_padding: int = field(default=0, metadata=OPTIONAL)
+    """More padding at the right and the bottom alone, as "same" needs with an even kernel or a stride."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._require_whole(channels=self.channels, groups=self.groups)
+        self._require_whole(channels=self.channels, groups=self.groups, dilation=self.dilation)
+        self._require_whole(least=0, extra_padding=self.extra_padding)
+        if not isinstance(self.bias, bool):
+            raise VGGError(f"{self.name}: bias must be true or false, not {self.bias!r}")
+        if self.padding_mode not in PADDING_MODES:
+            raise VGGError(f"{self.name}: padding_mode is one of {', '.join(PADDING_MODES)}, not {self.padding_mode!r}")
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self.settings.items())})"
+
+    @property
+    def extent(self) -> int:
+        return self.dilation * (self.kernel - 1) + 1
+
+    @property
+    def total_padding(self) -> int:
+        return 2 * self.padding + self.extra_padding
+
+    @property
+    def has_plain_window(self) -> bool:
+        """Whether it has no dilation, and the same padding of zeros on all sides."""
+        return (self.dilation, self.padding_mode, self.extra_padding) == (1, "zeros", 0)
+
+    def padded_to_same(self, side: int = 1) -> Self:
+        """Return it with the padding that Keras and PyTorch call "same". A stride makes it depend on the side.
+
+        >>> Conv("conv", channels=8, kernel=4).padded_to_same()
+        Conv(name='conv', kernel=4, stride=1, padding=1, channels=8, groups=1, extra_padding=1)
+        """
+        total = max(0, self.extent - (side % self.stride or self.stride))
+        return replace(self, padding=total // 2, extra_padding=total % 2)
+
+    def smallest_input(self, output_side: int) -> int:
+        reflected = self.padding + self.extra_padding if self.padding_mode == "reflect" else 0
+        return max(super().smallest_input(output_side), reflected + 1)
 
     def output(self, shape: Shape) -> Shape:
         return super().output(shape)._replace(channels=self.channels)
@@ -137,10 +196,11 @@ class Conv(Window):
                 f"{self.name}: {self.groups} groups must divide both its {inputs} input "
                 f"and its {self.channels} output channels"
             )
-        return {"weight": (self.channels, inputs // self.groups, self.kernel, self.kernel), "bias": (self.channels,)}
+        weight = {"weight": (self.channels, inputs // self.groups, self.kernel, self.kernel)}
+        return {**weight, "bias": (self.channels,)} if self.bias else {**weight}
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class FullyConnected(Conv):
     """A layer of the head. As in the paper's dense test it is a convolution, so a larger image gives a map."""
 
@@ -148,7 +208,7 @@ class FullyConnected(Conv):
     padding: int = 0
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class BranchedConv(Conv):
     """RepVGG's layer in training: the sum of its filters' output, that of 1x1 filters, and the input if it fits.
 
@@ -160,13 +220,15 @@ class BranchedConv(Conv):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require_number(epsilon=self.epsilon)
+        if not (self.has_plain_window and self.bias):
+            raise VGGError(f"{self.name}: branches take no dilation, bias or other kind of padding")
         if self.kernel != 2 * self.padding + 1:
             raise VGGError(f"{self.name}: branches line up only with an odd kernel, and padding of half of it")
 
     @property
     def fused(self) -> Conv:
         """The plain convolution that the branches fuse into."""
-        return Conv(**{field.name: getattr(self, field.name) for field in fields(Conv)})
+        return Conv(**{one.name: getattr(self, one.name) for one in fields(Conv)})
 
     def branches(self, inputs: int) -> dict[str, int]:
         """Return each branch's kernel size, which is 0 for the identity."""
@@ -262,6 +324,11 @@ class GlobalPool(Layer):
 
 
 @dataclass(frozen=True)
+class GlobalMaxPool(GlobalPool):
+    """Each channel's maximum over a map of any size."""
+
+
+@dataclass(frozen=True)
 class ReLU(Layer):
     """max(x, 0)."""
 
@@ -317,6 +384,7 @@ KINDS: dict[str, type[Layer]] = {
     "average_pool": AveragePool,
     "l2_pool": L2Pool,
     "global_average_pool": GlobalPool,
+    "global_max_pool": GlobalMaxPool,
     "relu": ReLU,
     "batch_norm": BatchNorm,
     "lrn": LRN,

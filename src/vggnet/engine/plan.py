@@ -12,6 +12,7 @@ from vggnet.architecture import (
     BatchNorm,
     Conv,
     Dropout,
+    GlobalMaxPool,
     GlobalPool,
     Layer,
     MaxPool,
@@ -90,6 +91,8 @@ def check_supported(layers: Iterable[Layer], needs_grad: bool = False) -> None:
             raise VGGError(
                 f"the engine cannot run {layer.name}, an average pool that rounds up: use the PyTorch module, unfrozen"
             )
+        if isinstance(layer, GlobalMaxPool) or (isinstance(layer, Conv) and not layer.has_plain_window):
+            raise VGGError(f"the engine cannot run {layer.name}: use the PyTorch module, unfrozen")
         if needs_grad and isinstance(layer, MaxPool) and layer.kernel > MAX_POOL_KERNEL:
             raise VGGError(f"the engine has no gradient for {layer.name}'s wide window: use the module, unfrozen")
 

@@ -134,8 +134,8 @@ def _has_operator(module: nn.Module, x: Tensor) -> bool:
     if any(not (tensor.is_cpu and tensor.dtype == torch.float32) for tensor in module.parameters()):
         return False
     match module, _engine_layer(module):
-        case nn.Conv2d(weight=weight), Conv(kernel=3, stride=1, padding=1, groups=1):
-            return weight.shape[1:] == (x.shape[1], 3, 3)
+        case nn.Conv2d(weight=weight), Conv(kernel=3, stride=1, padding=1, groups=1) as conv:
+            return conv.has_plain_window and weight.shape[1:] == (x.shape[1], 3, 3)
         case nn.BatchNorm2d(momentum=float(), running_mean=Tensor(), num_features=channels), BatchNorm():
             return x.numel() > x.shape[1] == channels
         case nn.MaxPool2d(return_indices=False), MaxPool() as pool:

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
@@ -14,15 +15,17 @@ from vggnet.architecture import (
     Conv,
     Dropout,
     FullyConnected,
+    GlobalMaxPool,
     GlobalPool,
     L2Pool,
     Layer,
     MaxPool,
     ReLU,
 )
+from vggnet.architecture.layers import PADDING_MODES
 from vggnet.errors import VGGError
 from vggnet.nn import compat
-from vggnet.nn.layers import Branches, HeadConv2d, L2Pool2d, conv_class
+from vggnet.nn.layers import Branches, HeadConv2d, L2Pool2d, PaddedConv2d, conv_class
 from vggnet.weights import Floats
 
 VGG_MODULES = nn.Conv2d, nn.Linear, nn.BatchNorm2d, nn.ReLU, nn.MaxPool2d
@@ -39,11 +42,26 @@ def to_module(layer: Layer, inputs: int) -> nn.Module:
         case Conv():
             window = layer.kernel, layer.stride, layer.padding
             kind = HeadConv2d if isinstance(layer, FullyConnected) else conv_class(*window)
-            return kind(inputs, layer.channels, *window, groups=layer.groups)
+            settings: Any = (
+                inputs,
+                layer.channels,
+                *window,
+                layer.dilation,
+                layer.groups,
+                layer.bias,
+                layer.padding_mode,
+            )
+            if not layer.extra_padding:
+                return kind(*settings)
+            padded = PaddedConv2d(*settings)
+            padded.extra_padding = layer.extra_padding
+            return padded
         case MaxPool():
             return nn.MaxPool2d(layer.kernel, layer.stride, layer.padding, ceil_mode=layer.round_up)
         case AveragePool():
             return nn.AvgPool2d(layer.kernel, layer.stride, layer.padding, ceil_mode=layer.round_up)
+        case GlobalMaxPool():
+            return nn.AdaptiveMaxPool2d(1)
         case GlobalPool():
             return nn.AdaptiveAvgPool2d(1)
         case L2Pool():
@@ -60,18 +78,20 @@ def to_module(layer: Layer, inputs: int) -> nn.Module:
 
 
 def match_layer(module: nn.Module, name: str = "layer") -> Layer | None:
-    """Return the layer that computes what a module does now, or None. A convolution may lack its bias."""
+    """Return the layer that computes what a module does now, or None."""
     if not type(module).__module__.startswith(("torch.nn.", Branches.__module__)):  # a subclass could compute anything
         return None
     match module:
-        case nn.Conv2d(dilation=(1, 1), padding_mode="zeros") if window := _square_window(module):
-            return Conv(name, channels=module.out_channels, groups=module.groups, **window)
-        case nn.MaxPool2d(dilation=1) if window := _square_window(module):
+        case nn.Conv2d():
+            return _match_conv(module, name)
+        case nn.MaxPool2d(dilation=1 | (1, 1), return_indices=False) if window := _square_window(module):
             return MaxPool(name, round_up=module.ceil_mode, **window)
         case nn.AvgPool2d(count_include_pad=True, divisor_override=None) if window := _square_window(module):
             return AveragePool(name, round_up=module.ceil_mode, **window)
         case nn.AdaptiveAvgPool2d(output_size=1 | (1, 1)):
             return GlobalPool(name)
+        case nn.AdaptiveMaxPool2d(output_size=1 | (1, 1), return_indices=False):
+            return GlobalMaxPool(name)
         case Branches() if module.is_unchanged():
             return replace(module.layer, name=name)
         case L2Pool2d():
@@ -87,9 +107,21 @@ def match_layer(module: nn.Module, name: str = "layer") -> Layer | None:
     return None
 
 
+def _match_conv(module: nn.Conv2d, name: str) -> Conv | None:
+    is_named = isinstance(module.padding, str)  # "same" or "valid"
+    padding = 0 if is_named else module.padding
+    window = _square(kernel=module.kernel_size, stride=module.stride, padding=padding, dilation=module.dilation)
+    if not window or module.padding_mode not in PADDING_MODES:
+        return None
+    settings: dict[str, Any] = {"groups": module.groups, "bias": module.bias is not None, **window}
+    settings |= {"padding_mode": module.padding_mode, "extra_padding": getattr(module, "extra_padding", 0)}
+    conv = Conv(name, channels=module.out_channels, **settings)
+    return conv.padded_to_same() if module.padding == "same" else conv
+
+
 def to_layer(name: str, module: nn.Module, in_head: bool) -> Layer:
     """Return the layer for one of our network's modules, which its owner may have changed or replaced."""
-    if not (layer := _storable_layer(module, name)):
+    if not (layer := match_layer(module, name)):
         raise VGGError(f"{name} is now {_one_line(module)}, which can be neither saved nor frozen")
     return FullyConnected(**vars(layer)) if in_head and type(layer) is Conv else layer
 
@@ -99,7 +131,7 @@ def foreign_layer(name: str, module: nn.Module) -> Layer:
     identifier = re.sub(r"\W+", "_", f"layer.{name}")
     if type(module) is nn.Linear and module.bias is not None:
         return FullyConnected(identifier, channels=module.out_features)
-    if not (layer := _storable_layer(module, identifier)):
+    if not (layer := match_layer(module, identifier)):
         raise VGGError(
             f"the engine has no layer like {name or 'this'}, {_one_line(module)}: "
             "take the layers before and after it as slices"
@@ -135,19 +167,18 @@ def as_array(tensor: Tensor) -> Floats:
     return np.asarray((tensor.float() if tensor.is_floating_point() else tensor).numpy(force=True))
 
 
-def _storable_layer(module: nn.Module, name: str) -> Layer | None:
-    """As `match_layer`, for a `Model`, in which every convolution has a bias."""
-    return None if isinstance(module, nn.Conv2d) and module.bias is None else match_layer(module, name)
-
-
 def _one_line(module: nn.Module) -> str:
     return " ".join(repr(module).split())
 
 
-def _square_window(module: nn.Conv2d | nn.MaxPool2d | nn.AvgPool2d) -> dict[str, int] | None:
-    """Return the module's kernel, stride and padding, if each is the same along both axes."""
+def _square_window(pool: nn.MaxPool2d | nn.AvgPool2d) -> dict[str, int] | None:
+    return _square(kernel=pool.kernel_size, stride=pool.stride, padding=pool.padding)
+
+
+def _square(**settings: object) -> dict[str, int] | None:
+    """Return each setting as one number, if all are the same along both axes."""
     window = {}
-    for field, value in {"kernel": module.kernel_size, "stride": module.stride, "padding": module.padding}.items():
+    for field, value in settings.items():
         match value:
             case int(side):
                 window[field] = side

@@ -21,7 +21,7 @@ class HeadConv2d(nn.Conv2d):
     """A convolution that is a plain matrix product where its kernel covers the input, which is much quicker."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if input.shape[2:] != self.kernel_size or self.padding != (0, 0) or self.groups != 1:
+        if input.shape[2:] != self.kernel_size or self.padding != (0, 0) or self.groups != 1 or self.dilation != (1, 1):
             return super().forward(input)
         return functional.linear(input.flatten(1), self.weight.flatten(1), self.bias)[:, :, None, None]
 
@@ -32,6 +32,17 @@ class PointConv2d(nn.Conv2d):
     def forward(self, input: Tensor) -> Tensor:
         used = input[..., :: self.stride[0], :: self.stride[1]]
         return functional.conv2d(used, self.weight, self.bias, groups=self.groups)
+
+
+class PaddedConv2d(nn.Conv2d):
+    """A convolution with `extra_padding` at the right and the bottom, which `nn.Conv2d` cannot have with a stride."""
+
+    extra_padding = 0
+
+    def forward(self, input: Tensor) -> Tensor:
+        edges = (int(self.padding[0]), int(self.padding[0]) + self.extra_padding) * 2
+        padded = functional.pad(input, edges, "constant" if self.padding_mode == "zeros" else self.padding_mode)
+        return functional.conv2d(padded, self.weight, self.bias, self.stride, 0, self.dilation, self.groups)
 
 
 def conv_class(kernel: int, stride: int, padding: int) -> type[nn.Conv2d]:
