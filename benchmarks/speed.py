@@ -10,7 +10,14 @@ import tempfile
 from importlib import import_module
 from pathlib import Path
 
-PARTS = "commands", "calls", "gradients", "precisions", "inference"  # commands first, while this process is small
+PARTS = (
+    "commands",
+    "calls",
+    "gradients",
+    "models",
+    "precisions",
+    "inference",
+)  # commands first, while this process is small
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)

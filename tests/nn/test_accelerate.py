@@ -46,7 +46,7 @@ def test_a_convolution_of_any_shape(shape, outputs, relu, layout, weight_layout,
     with guarded(), pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch, "get_num_threads", lambda: threads)
         assert_same_with_gradients(
-            lambda *tensors: operators.convolve(*tensors, relu, False),
+            lambda *tensors: operators.convolve(*tensors, 1, relu, False),
             lambda x, weight, bias, y: functional.conv2d(x, weight, bias, padding=1) * (y > 0 if relu else 1),
             [x, weight.to(memory_format=weight_layout), torch.randn(outputs)],
             2e-5,

@@ -52,7 +52,7 @@ def test_a_whole_vgg_keeps_its_class_and_its_own_pooling(speed_up, make):
 
 
 @pytest.mark.parametrize("speed_up", BOTH)
-@pytest.mark.parametrize("part", [slice(23), slice(3), slice(4, 9), slice(3, 5), slice(3, 16), slice(12, None)])
+@pytest.mark.parametrize("part", [slice(23), slice(3), slice(4, 9), slice(3, 6), slice(3, 16), slice(12, None)])
 def test_a_slice_before_or_after(speed_up, part):
     features = roughen(narrow_vgg([70, 70, *NARROW[2:]])).features
     x = features[: part.start or 0](torch.randn(2, 3, 67, 40))
@@ -143,17 +143,6 @@ def test_an_accelerated_vgg_trains_the_same_parameters(make):
     torch.testing.assert_close(net.state_dict(), exact.float().state_dict(), rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("speed_up", BOTH)
-@pytest.mark.parametrize("stranger", [nn.GELU(), nn.Conv2d(4, 4, 3, dilation=2), nn.InstanceNorm2d(4)])
-def test_a_layer_that_the_engine_lacks_is_named(speed_up, stranger):
-    net = narrow_vgg().eval()
-    net.features[3] = stranger
-    with pytest.raises(VGGError, match=rf"features\.3, {type(stranger).__name__}"):
-        speed_up(net)
-    with pytest.raises(VGGError, match="takes a VGG"):
-        speed_up(net.state_dict())
-
-
 def test_a_child_that_is_the_first_to_import_vggnet_does_without_them_too():
     script = """
 import multiprocessing, torch
@@ -223,8 +212,10 @@ MODULES = {
 def test_compile_and_export(name):
     net, x = MODULES[name](), torch.rand(2, 3, 64, 64)
     compiled = torch.compile(net, fullgraph=True, backend="aot_eager")
-    for found, expected in zip(output_and_gradient(compiled, x), output_and_gradient(net, x), strict=True):
+    last = x.contiguous(memory_format=torch.channels_last)  # so that PyTorch's own layers round alike in both
+    for found, expected in zip(output_and_gradient(compiled, last), output_and_gradient(net, last), strict=True):
         assert relative_error(found, expected) < 1e-5
+    assert relative_error(compiled(x), net(x)) < 1e-5
     free = dict.fromkeys((0, 2, 3), torch.export.Dim.DYNAMIC)
     exported, other = torch.export.export(net, (x,), dynamic_shapes=(free,)).module(), torch.rand(3, 3, 96, 130)
     assert relative_error(exported(other), net(other)) < 2e-5

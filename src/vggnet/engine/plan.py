@@ -91,8 +91,10 @@ def check_supported(layers: Iterable[Layer], needs_grad: bool = False) -> None:
             raise VGGError(
                 f"the engine cannot run {layer.name}, an average pool that rounds up: use the PyTorch module, unfrozen"
             )
-        if isinstance(layer, GlobalMaxPool) or (isinstance(layer, Conv) and not layer.has_plain_window):
-            raise VGGError(f"the engine cannot run {layer.name}: use the PyTorch module, unfrozen")
+        if isinstance(layer, Conv) and layer.dilation > 1 < layer.stride:
+            raise VGGError(
+                f"the engine cannot run {layer.name}, with both dilation and a stride: use the module, unfrozen"
+            )
         if needs_grad and isinstance(layer, MaxPool) and layer.kernel > MAX_POOL_KERNEL:
             raise VGGError(f"the engine has no gradient for {layer.name}'s wide window: use the module, unfrozen")
 
@@ -126,6 +128,9 @@ def _make_plan(
     can_join = partial(_can_join, names, lambda conv, pool: fuses_pool(conv, pool, needs_grad))
     stages = tuple(map(_stage, group(layers, can_join)))
     shapes = tuple(accumulate(stages, lambda shape, stage: stage.output(shape), initial=Shape(*shape[1:])))
+    for stage, (_, *sides) in zip(stages, shapes, strict=False):
+        if needs_grad and isinstance(stage.pool, GlobalMaxPool):
+            check_supported([MaxPool(stage.pool.name, kernel=max(sides))], needs_grad)
     outputs = tuple(stage.name for stage in stages if stage.name in names)
     return Plan(stages, shapes, outputs, convention if after is None else None, needs_grad)
 

@@ -1,35 +1,37 @@
 """`vggnet.accelerate`: a network that still trains, with the layers that the engine has run there."""
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import cast
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from vggnet.architecture import BatchNorm, Conv, Layer, MaxPool
 from vggnet.engine.plan import MAX_POOL_KERNEL, group
 from vggnet.errors import VGGError
-from vggnet.nn import compat
-from vggnet.nn.convert import check_foreign, match_layer, must_be_called
+from vggnet.nn import compat, foreign
+from vggnet.nn.convert import check_module, match_conv, match_layer, must_be_called
 from vggnet.nn.layers import Branches
 from vggnet.nn.network import Network, NetworkBase
-from vggnet.nn.ops import ties
+from vggnet.nn.ops import convolution, ties
 from vggnet.nn.ops import training as ops
-from vggnet.nn.ops.backends import runs_on_engine
-from vggnet.nn.ops.layout import stored_like
 from vggnet.nn.ops.register import wants_grad
 from vggnet.nn.ops.ties import ReceptiveHashes
 
 
 def accelerate[Module: nn.Module](net: Module) -> Module:
-    """Return the same network, sharing its layers and Parameters, with its trunk's work on the engine when on a CPU.
+    """Return the same network, sharing its layers and Parameters, with its convolutions on the engine when on a CPU.
 
-    It takes one of our networks, a torchvision or timm VGG, or a part of one.
+    It takes one of our networks or any other module. For another, the result's `engine_report` says what was taken.
     """
+    check_module(net, "accelerate")
     if not isinstance(net, NetworkBase):
-        check_foreign(net, "accelerate")
-        return _accelerate_foreign(net)
+        report = foreign.report_on(net, "accelerate", foreign.why_not_trained, has_more=False)
+        twin = _accelerate_foreign(net, {})
+        vars(twin)["engine_report"] = report
+        return cast(Module, twin)
     if type(net) not in (Network, Accelerated):
         raise VGGError(
             f"accelerate takes a network that can train, from vggnet.load or create, not {type(net).__name__}"
@@ -48,25 +50,47 @@ class AcceleratedSequential(nn.Sequential):
     """A `Sequential` of another library's network, as `accelerate` returns it."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return stored_like(input, _run_modules(list(self), input))
+        y: Tensor = foreign.call_sequential(self, partial(_run_modules, list(self)), input)
+        return y
 
 
-def _accelerate_foreign[Module: nn.Module](module: Module) -> Module:
-    """Copy only the containers that hold convolutions, and share everything else."""
-    if isinstance(module, nn.Conv2d) or not any(isinstance(part, nn.Conv2d) for part in module.modules()):
-        return module
-    children = compat.child_slots(module).items()
-    twin = compat.with_children(
-        module, {name: None if one is None else _accelerate_foreign(one) for name, one in children}
-    )
-    if type(twin) is nn.Sequential:
-        compat.set_class(twin, AcceleratedSequential)
+class AcceleratedConv2d(nn.Conv2d):
+    """A convolution that its model calls by itself, as `accelerate` returns it. It shares all its state."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not _conv_fits(self, input):
+            return super().forward(input)
+        return foreign.handed_over(self, input, _convolve(self, input))
+
+
+CONV_TYPES = nn.Conv2d, AcceleratedConv2d
+
+
+def _accelerate_foreign(module: nn.Module, twins: dict[nn.Module, nn.Module]) -> nn.Module:
+    """Copy only the convolutions and the containers that hold them, each once, and share everything else."""
+    if module in twins:
+        return twins[module]
+    twin = module
+    if type(module) is Network:
+        twin = compat.sharing_state(Accelerated, module)
+    elif type(module) is nn.Conv2d:
+        twin = module if foreign.why_not_trained(module) else compat.sharing_state(AcceleratedConv2d, module)
+    elif type(module) is not Accelerated and foreign.has_filters(module):
+        children = compat.child_slots(module).items()
+        twin = compat.with_children(
+            module, {name: None if one is None else _accelerate_foreign(one, twins) for name, one in children}
+        )
+        if type(twin) is nn.Sequential:
+            compat.set_class(twin, AcceleratedSequential)
+        elif foreign.has_own_code(twin):
+            foreign.watch_calls(twin)
+    twins[module] = twin
     return twin
 
 
 def _run_modules(modules: Sequence[nn.Module], x: Tensor) -> Tensor:
     # Tied pixels have seen the same input, so the choice among them matters to no gradient but the input's.
-    fields = ties.hashes_of(x) if wants_grad(x) and _is_cpu_batch(x) else None
+    fields = ties.hashes_of(x) if convolution.is_cpu_batch(x) and wants_grad(x) else None
     groups = group(modules, _can_fuse)
     for index, members in enumerate(groups, 1):
         following = groups[index][0] if index < len(groups) else None
@@ -85,7 +109,7 @@ def _can_fuse(before: Sequence[nn.Module], module: nn.Module) -> bool:
     if must_be_called(module):
         return False
     if len(before) == 1:
-        return type(before[0]) in (nn.Conv2d, nn.BatchNorm2d) and type(module) is nn.ReLU
+        return type(before[0]) in (*CONV_TYPES, nn.BatchNorm2d) and type(module) is nn.ReLU
     layer = _engine_layer(module)
     return len(before) == 2 and type(before[0]) is nn.BatchNorm2d and isinstance(layer, MaxPool) and layer.halves
 
@@ -102,7 +126,7 @@ def _run_fused(
     if not _has_operator(first, x):
         y = first(x)
     elif isinstance(first, nn.Conv2d):
-        y = ops.convolve(x.float(), first.weight, first.bias, relu=relu, followed_by_batch_norm=feeds_batch_norm)
+        y = _convolve(first, x, relu, feeds_batch_norm)
     elif isinstance(first, nn.BatchNorm2d):
         y = _batch_norm(first, x.float(), fields.hashes() if fields and pools else None, relu=relu, pools=pools)
     else:
@@ -120,22 +144,33 @@ def _plain_branches(module: nn.Module) -> list[list[nn.Module]]:
 
 
 def _engine_layer(module: nn.Module) -> Layer | None:
-    return match_layer(module) if type(module) in (nn.Conv2d, nn.BatchNorm2d, nn.MaxPool2d) else None
+    if type(module) in CONV_TYPES:
+        return match_conv(cast(nn.Conv2d, module), "layer")
+    return match_layer(module) if type(module) in (nn.BatchNorm2d, nn.MaxPool2d) else None
 
 
-def _is_cpu_batch(x: Tensor) -> bool:
-    return x.ndim == 4 and x.is_cpu and x.numel() > 0 and runs_on_engine(x)
+def _conv_fits(module: nn.Conv2d, x: Tensor) -> bool:
+    conv = None if foreign.why_not_trained(module) else match_conv(module, "layer")
+    return conv is not None and convolution.fits(x, module.weight, conv.padding, conv.dilation)
+
+
+def _convolve(module: nn.Conv2d, x: Tensor, relu: bool = False, feeds_batch_norm: bool = False) -> Tensor:
+    conv = cast(Conv, match_conv(module, "layer"))
+    padding = conv.padding
+    if conv.padding_mode != "zeros":
+        x, padding = functional.pad(x, (padding,) * 4, conv.padding_mode), 0
+    return convolution.convolve(x, module.weight, module.bias, padding, conv.dilation, relu, feeds_batch_norm)
 
 
 def _has_operator(module: nn.Module, x: Tensor) -> bool:
     """Return whether a training operator can run this module on `x`. Any wrong shape is PyTorch's to refuse."""
-    if must_be_called(module) or not _is_cpu_batch(x):
+    if must_be_called(module) or not convolution.is_cpu_batch(x):
         return False
     if any(not (tensor.is_cpu and tensor.dtype == torch.float32) for tensor in module.parameters()):
         return False
     match module, _engine_layer(module):
-        case nn.Conv2d(weight=weight), Conv(kernel=3, stride=1, padding=1, groups=1) as conv:
-            return conv.has_plain_window and weight.shape[1:] == (x.shape[1], 3, 3)
+        case nn.Conv2d(), Conv():
+            return _conv_fits(module, x)
         case nn.BatchNorm2d(momentum=float(), running_mean=Tensor(), num_features=channels), BatchNorm():
             return x.numel() > x.shape[1] == channels
         case nn.MaxPool2d(return_indices=False), MaxPool() as pool:

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.utils import _pytree
 
 
 def in_functorch_transform() -> bool:
@@ -15,7 +16,9 @@ def in_functorch_transform() -> bool:
 
 
 def has_own_hooks(module: nn.Module) -> bool:
-    return any((module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks))
+    """Return whether a module has hooks, other than those that vggnet has added."""
+    tables = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
+    return any(getattr(hook, "__module__", "") != "vggnet.nn.foreign" for table in tables for hook in table.values())
 
 
 def has_global_hooks() -> bool:
@@ -66,7 +69,8 @@ def sharing_state[M: nn.Module](subclass: type[M], module: nn.Module) -> M:
 
 def with_children[M: nn.Module](module: M, children: dict[str, nn.Module | None]) -> M:
     """Return a shallow copy of a module that has other children."""
-    twin = copy.copy(module)
+    twin = object.__new__(type(module))  # `copy` would refuse a module with parametrizations
+    vars(twin).update(vars(module))
     twin._modules = children
     return twin
 
@@ -77,6 +81,21 @@ def without_tensors[M: nn.Module](subclass: type[M], module: nn.Module) -> M:
     vars(layer).update(vars(module))
     nn.Module.__init__(layer)
     return layer
+
+
+def unshare_hooks(module: nn.Module) -> None:
+    """Give a shallow copy its own tables of hooks, so that a new hook does not reach the original."""
+    vars(module).update({name: copy.copy(table) for name, table in vars(module).items() if "_hooks" in name})
+
+
+def tensors_in(structure: object) -> list[Tensor]:
+    """Return the tensors in nested tuples, lists and dicts."""
+    return [leaf for leaf in _pytree.tree_leaves(structure) if isinstance(leaf, Tensor)]
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], structure: Any) -> Any:
+    """Return nested tuples, lists and dicts with a function applied to each tensor in them."""
+    return _pytree.tree_map_only(Tensor, function, structure)
 
 
 def copy_replacing[M: nn.Module](module: M, replacements: dict[nn.Module, nn.Module]) -> M:

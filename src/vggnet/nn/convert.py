@@ -1,6 +1,5 @@
 """Converts between an architecture's layers and PyTorch's modules. Saving, `freeze` and `accelerate` all ask here."""
 
-import re
 from dataclasses import replace
 from typing import Any
 
@@ -27,11 +26,6 @@ from vggnet.errors import VGGError
 from vggnet.nn import compat
 from vggnet.nn.layers import Branches, HeadConv2d, L2Pool2d, PaddedConv2d, conv_class
 from vggnet.weights import Floats
-
-VGG_MODULES = nn.Conv2d, nn.Linear, nn.BatchNorm2d, nn.ReLU, nn.MaxPool2d
-"""Any part of a VGG has one of these."""
-LEFT_TO_PYTORCH = nn.AdaptiveAvgPool2d, nn.AdaptiveMaxPool2d, nn.Flatten, nn.Identity, nn.Softmax, nn.LogSoftmax
-"""They join a VGG's parts, and take no time."""
 
 
 def to_module(layer: Layer, inputs: int) -> nn.Module:
@@ -83,7 +77,7 @@ def match_layer(module: nn.Module, name: str = "layer") -> Layer | None:
         return None
     match module:
         case nn.Conv2d():
-            return _match_conv(module, name)
+            return match_conv(module, name)
         case nn.MaxPool2d(dilation=1 | (1, 1), return_indices=False) if window := _square_window(module):
             return MaxPool(name, round_up=module.ceil_mode, **window)
         case nn.AvgPool2d(count_include_pad=True, divisor_override=None) if window := _square_window(module):
@@ -107,7 +101,8 @@ def match_layer(module: nn.Module, name: str = "layer") -> Layer | None:
     return None
 
 
-def _match_conv(module: nn.Conv2d, name: str) -> Conv | None:
+def match_conv(module: nn.Conv2d, name: str) -> Conv | None:
+    """Return the layer with a convolution's settings, or None if no layer has them."""
     is_named = isinstance(module.padding, str)  # "same" or "valid"
     padding = 0 if is_named else module.padding
     window = _square(kernel=module.kernel_size, stride=module.stride, padding=padding, dilation=module.dilation)
@@ -122,34 +117,13 @@ def _match_conv(module: nn.Conv2d, name: str) -> Conv | None:
 def to_layer(name: str, module: nn.Module, in_head: bool) -> Layer:
     """Return the layer for one of our network's modules, which its owner may have changed or replaced."""
     if not (layer := match_layer(module, name)):
-        raise VGGError(f"{name} is now {_one_line(module)}, which can be neither saved nor frozen")
+        raise VGGError(f"{name} is now {one_line(module)}, which can be neither saved nor frozen")
     return FullyConnected(**vars(layer)) if in_head and type(layer) is Conv else layer
 
 
-def foreign_layer(name: str, module: nn.Module) -> Layer:
-    """Return the layer for a module of another library's network, such as torchvision's `features.0`."""
-    identifier = re.sub(r"\W+", "_", f"layer.{name}")
-    if type(module) is nn.Linear and module.bias is not None:
-        return FullyConnected(identifier, channels=module.out_features)
-    if not (layer := match_layer(module, identifier)):
-        raise VGGError(
-            f"the engine has no layer like {name or 'this'}, {_one_line(module)}: "
-            "take the layers before and after it as slices"
-        )
-    return layer
-
-
-def check_foreign(net: object, caller: str) -> None:
-    """Refuse a foreign network for any layer that the engine lacks, if that has weights or is in a `Sequential`."""
-    if not (isinstance(net, nn.Module) and any(isinstance(module, VGG_MODULES) for module in net.modules())):
-        raise VGGError(
-            f"{caller} takes a VGG from vggnet, torchvision or timm, or a part of one, not {type(net).__name__}"
-        )
-    for name, module in net.named_modules(remove_duplicate=False):
-        is_stacked = isinstance(net.get_submodule(name.rpartition(".")[0]), nn.Sequential)
-        is_layer = not any(module.children()) and (is_stacked or hasattr(module, "weight"))
-        if is_layer and type(module) not in LEFT_TO_PYTORCH:
-            foreign_layer(name, module)
+def check_module(net: object, caller: str) -> None:
+    if not isinstance(net, nn.Module):
+        raise VGGError(f"{caller} takes a PyTorch module, not {type(net).__name__}")
 
 
 def is_customised(module: nn.Module) -> bool:
@@ -167,7 +141,7 @@ def as_array(tensor: Tensor) -> Floats:
     return np.asarray((tensor.float() if tensor.is_floating_point() else tensor).numpy(force=True))
 
 
-def _one_line(module: nn.Module) -> str:
+def one_line(module: nn.Module) -> str:
     return " ".join(repr(module).split())
 
 

@@ -1,23 +1,35 @@
 """`vggnet.freeze`. Another library's module keeps its classes and code, and only its layers are replaced."""
 
+import re
 from collections import Counter
 from collections.abc import Collection, Sequence
-from typing import overload
+from functools import partial
+from typing import Any, cast, overload
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
-from vggnet.architecture import Architecture, Conv, Layer, ReLU
+from vggnet.architecture import Architecture, AveragePool, Conv, FullyConnected, Layer, ReLU
 from vggnet.architecture.geometry import smallest_input
+from vggnet.engine.backend import PRECISIONS
 from vggnet.engine.plan import group
-from vggnet.nn import compat
-from vggnet.nn.convert import as_array, check_foreign, foreign_layer, must_be_called
+from vggnet.errors import VGGError, check_choice
+from vggnet.nn import compat, foreign
+from vggnet.nn.accelerate import Accelerated, AcceleratedConv2d, AcceleratedSequential
+from vggnet.nn.convert import as_array, check_module, match_conv, match_layer, must_be_called, one_line
 from vggnet.nn.frozen import Frozen, check_freezable
-from vggnet.nn.network import NetworkBase
-from vggnet.nn.ops.layout import channels_last, stored_like
+from vggnet.nn.layers import HeadConv2d, PaddedConv2d, PointConv2d
+from vggnet.nn.network import Network, NetworkBase
+from vggnet.nn.ops.layout import channels_last
 from vggnet.weights import Convention, Model
 
 NO_NORMALISATION = Convention((0, 0, 0), (1, 1, 1))
+
+TENSOR_ROLES = "weight", "bias", "running_mean", "running_var"
+MIN_HEAD_FEATURES = 2048
+MIN_GROUP_CHANNELS = 16
+"""The engine fills narrower groups up with zeros, which PyTorch need not multiply."""
 
 type NamedModule = tuple[str, nn.Module]
 
@@ -29,7 +41,7 @@ def freeze[Module: nn.Module](net: Module, *, precision: str = ...) -> Module: .
 def freeze(net: nn.Module, *, precision: str = "float32") -> nn.Module:
     """Return a module with the same calls that runs on the engine, with a copy of the weights as they are now.
 
-    It takes one of our networks, or a torchvision or timm VGG, a part of one, or a module that holds such parts.
+    It takes one of our networks or any other module. For another, the result's `engine_report` says what was taken.
     Gradients reach the input only. With `precision="fast"`, calls that need no gradient are quicker on a CPU, and about
     as exact as bfloat16.
 
@@ -39,8 +51,8 @@ def freeze(net: nn.Module, *, precision: str = "float32") -> nn.Module:
     >>> torch.allclose(freeze(features)(x), features(x), atol=1e-4)
     True
     """
+    check_module(net, "freeze")
     if not isinstance(net, NetworkBase):
-        check_foreign(net, "freeze")
         check_freezable(net)
         return _freeze_foreign(net, precision)
     check_freezable(net, net.architecture.names)
@@ -67,8 +79,24 @@ class FrozenLayer(nn.Module):
             return y.reshape(*x.shape[:-1], y.shape[1]).to(x.dtype).contiguous()
         batch = x[None] if x.ndim == 3 else x
         y = self.chain.activations(channels_last(batch), last, after=after)[last]
-        y = stored_like(batch, y).to(x.dtype)
+        y = foreign.handed_over(self, batch, y).to(x.dtype)
         return y[0] if x.ndim == 3 else y
+
+    def __getattr__(self, name: str) -> Any:
+        """Give a copy of `weight` and the like, for a `forward` that reads them."""
+        if name in TENSOR_ROLES:
+            key, tensors = f"{self.chain.architecture.names[self.index]}.{name}", self.chain.to_model().tensors
+            if key not in tensors:
+                return None if name == "bias" else super().__getattr__(name)
+            tensor = torch.from_numpy(tensors[key]).to(self.chain.placement)
+            return tensor.flatten(1) if isinstance(self, nn.Linear) and name == "weight" else tensor
+        return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_setting = name in TENSOR_ROLES or (name in vars(self) and name != "training" and name[0] != "_")
+        if is_setting and "index" in vars(self):
+            raise VGGError(f"{name} of a frozen layer cannot change: set it on the original, and freeze that again")
+        super().__setattr__(name, value)
 
     def __repr__(self) -> str:
         return f"Frozen({self.chain.architecture.layers[self.index]})"
@@ -90,16 +118,35 @@ class FrozenAvgPool2d(FrozenLayer, nn.AvgPool2d): ...
 
 
 FROZEN_CLASSES = {frozen.__bases__[1]: frozen for frozen in FrozenLayer.__subclasses__()}
+FROZEN_CLASSES |= dict.fromkeys((HeadConv2d, PaddedConv2d, PointConv2d, AcceleratedConv2d), FrozenConv2d)
 
 
 class FrozenSequential(nn.Sequential):
     """Runs layers that follow one another in a chain in one call of the engine, unless one has hooks."""
 
     def forward(self, input: Tensor) -> Tensor:
-        x, modules = input, [module for module in self if type(module) is not nn.Identity or must_be_called(module)]
-        for first, *rest in group(modules, _continues_chain):
-            x = first.run_layers(1 + len(rest), x) if rest and isinstance(first, FrozenLayer) else first(x)
-        return x
+        y: Tensor = foreign.call_sequential(self, partial(_run_modules, list(self)), input)
+        return y
+
+
+class FrozenInside(Network):
+    """One of our networks within another model, which may call its layers one by one."""
+
+    def _run_modules(self, modules: Sequence[nn.Module], x: Tensor) -> Tensor:
+        return _run_modules(modules, x)
+
+
+STACKS: dict[type[nn.Module], type[nn.Module]] = {
+    **dict.fromkeys((nn.Sequential, AcceleratedSequential), FrozenSequential),
+    **dict.fromkeys((Network, Accelerated), FrozenInside),
+}
+
+
+def _run_modules(modules: Sequence[nn.Module], x: Tensor) -> Tensor:
+    needed = [module for module in modules if type(module) is not nn.Identity or must_be_called(module)]
+    for first, *rest in group(needed, _continues_chain):
+        x = first.run_layers(1 + len(rest), x) if rest and isinstance(first, FrozenLayer) else first(x)
+    return x
 
 
 def _continues_chain(before: Sequence[nn.Module], module: nn.Module) -> bool:
@@ -113,29 +160,70 @@ def _continues_chain(before: Sequence[nn.Module], module: nn.Module) -> bool:
 
 
 def _freeze_foreign(net: nn.Module, precision: str) -> nn.Module:
+    check_choice("precision", precision, PRECISIONS)
     uses = Counter(module for _, module in net.named_modules(remove_duplicate=False))
     # A pool that is used twice may get two widths, and a layer of a chain has one.
     replaceable = {
-        module for module, count in uses.items() if type(module) in FROZEN_CLASSES and (count == 1 or _inputs(module))
+        module for module, count in uses.items() if _engine_layer(module) and (count == 1 or _inputs(module))
     }
+    replaceable -= {module for module in uses if type(module) is nn.ReLU}
     replacements: dict[nn.Module, nn.Module] = {}
     for name, module in net.named_modules():
-        if isinstance(module, nn.Dropout):
+        if type(module) is nn.Dropout:
             replacements[module] = nn.Identity()  # so that a later train() cannot bring it back
-        elif isinstance(module, nn.Sequential):
-            for chain in _chains(name, module, replaceable):
+        elif isinstance(module, nn.Sequential | Network):
+            for chain in _chains(name, module, replaceable - replacements.keys()):
                 replacements |= _freeze_chain(chain, precision)
         elif module in replaceable and module not in replacements:
+            is_narrow = isinstance(module, nn.Linear) and module.in_features < MIN_HEAD_FEATURES
+            if name and is_narrow:  # as in attention, on many dense rows, where PyTorch is quicker
+                continue
             replacements |= _freeze_chain([(name, module)], precision)
+    has_more = any(isinstance(module, FrozenLayer | Frozen) for module in (*replacements.values(), *uses))
+    report = foreign.report_on(net, "freeze", _why_left, has_more)
     frozen = compat.copy_replacing(net, replacements)
-    for module in frozen.modules():
-        if type(module) is nn.Sequential:
-            compat.set_class(module, FrozenSequential)
+    for name, original in net.named_modules():
+        module = frozen.get_submodule(name)
+        if stack := STACKS.get(type(module)):
+            compat.set_class(module, stack)
+        elif original not in replacements and foreign.has_own_code(module) and foreign.has_filters(original):
+            foreign.watch_calls(module)
+    vars(frozen)["engine_report"] = report
     return frozen.requires_grad_(False).eval()
 
 
-def _chains(name: str, stack: nn.Sequential, replaceable: Collection[nn.Module]) -> list[list[NamedModule]]:
-    """Return the stretches of a `Sequential` that one `Frozen` can hold."""
+def _engine_layer(module: nn.Module, name: str = "") -> Layer | None:
+    """Return a module's layer, if the engine has it and is the quicker."""
+    name = re.sub(r"\W+", "_", f"layer.{name}")
+    if type(module) not in (*FROZEN_CLASSES, nn.ReLU):
+        return None
+    if isinstance(module, nn.Linear):
+        return FullyConnected(name, channels=module.out_features, bias=module.bias is not None)
+    if isinstance(module, nn.Conv2d):
+        conv = None if _why_left(module) else match_conv(module, name)
+        covers_input = conv and type(module) is HeadConv2d
+        return FullyConnected(**vars(conv)) if covers_input else conv
+    layer = match_layer(module, name)
+    return None if isinstance(layer, AveragePool) and layer.round_up else layer
+
+
+def _why_left(module: nn.Conv2d) -> str | None:
+    """Return why a convolution stays with PyTorch, or None if it does not."""
+    if isinstance(module, FrozenLayer):
+        return None
+    if type(module) not in FROZEN_CLASSES:  # its own code calls conv2d, with weights that it may have changed
+        return foreign.why_not_trained(module)
+    if not (conv := match_conv(module, "layer")) or conv.dilation > 1 < conv.stride:
+        return f"the engine has no layer like {one_line(module)}"
+    if conv.groups > 1 and module.in_channels // conv.groups < MIN_GROUP_CHANNELS:
+        return "its groups are so narrow that PyTorch is quicker"
+    if module.in_channels < MIN_GROUP_CHANNELS and conv.kernel > 5:
+        return "its window is so wide and its input so shallow that PyTorch is quicker"
+    return None
+
+
+def _chains(name: str, stack: nn.Module, replaceable: Collection[nn.Module]) -> list[list[NamedModule]]:
+    """Return the stretches of a stack of layers that one `Frozen` can hold."""
 
     def fits(named: NamedModule) -> bool:
         return named[1] in replaceable or type(named[1]) is nn.ReLU
@@ -145,16 +233,19 @@ def _chains(name: str, stack: nn.Sequential, replaceable: Collection[nn.Module])
         for key, child in compat.child_slots(stack).items()
         if child is not None and not isinstance(child, nn.Dropout | nn.Identity)
     ]
-    return [
-        chain for chain in group(children, lambda before, named: fits(before[-1]) and fits(named)) if fits(chain[0])
-    ]
+
+    def can_join(before: Sequence[NamedModule], named: NamedModule) -> bool:
+        kinds = {isinstance(module, nn.Linear) for _, module in (*before, named) if type(module) is not nn.ReLU}
+        return fits(before[-1]) and fits(named) and len(kinds) < 2  # a Linear takes the last axis, not the channels
+
+    return [chain for chain in group(children, can_join) if fits(chain[0])]
 
 
 def _freeze_chain(modules: Sequence[NamedModule], precision: str) -> dict[nn.Module, FrozenLayer]:
     """Return a replacement for each module. A ReLU stays, since its caller may rely on its working in place."""
     width = next(filter(None, (_inputs(module) for _, module in modules)), None)
-    if not width:
-        return {}
+    if not width or not any(isinstance(module, nn.Conv2d | nn.Linear) for _, module in modules):
+        return {}  # a pool or a batch norm by itself is as quick in PyTorch
     layers: list[Layer] = []
     tensors = {}
     if width != 3 or any(isinstance(module, nn.Linear) for _, module in modules):  # an architecture starts from RGB
@@ -162,7 +253,7 @@ def _freeze_chain(modules: Sequence[NamedModule], precision: str) -> dict[nn.Mod
         tensors = {"unused.weight": np.zeros((width, 3), np.float32), "unused.bias": np.zeros(width, np.float32)}
     start = len(layers)
     for name, module in modules:
-        layers.append(layer := foreign_layer(name, module))
+        layers.append(layer := cast(Layer, _engine_layer(module, name)))
         tensors |= {f"{layer.name}.{role}": as_array(tensor) for role, tensor in module.state_dict().items()}
     architecture = Architecture("the module", tuple(layers), smallest_input(layers))
     tensors = {key: tensors[key].reshape(shape) for key, shape in architecture.tensor_shapes.items()}

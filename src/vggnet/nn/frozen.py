@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from vggnet.architecture import Layer
+from vggnet.architecture import Conv, Layer
 from vggnet.engine.backend import PRECISIONS, Backend, BackendCache
 from vggnet.engine.plan import check_supported, group
 from vggnet.errors import VGGError, check_choice
@@ -75,7 +75,8 @@ class Frozen(NetworkBase, FollowsMoves):
         layers = self.architecture.layers_between(x.shape, names, after) if has_kernel else ()
         if runs_on_engine(x, layers):
             return ops.activations(self._cache, x, names, after)
-        if has_kernel and runs_on_engine(x, () if after else layers[:1]):
+        convs = [layer for layer in layers if isinstance(layer, Conv)]
+        if has_kernel and runs_on_engine(x, convs if after else [layers[0], *convs]):
             return self._partly_on_engine(x, layers, has_kernel, names, after)
         return self._reference(x.device, x.dtype).activations(x, names, after=after)
 

@@ -20,6 +20,7 @@ from vggnet.architecture import (
     Conv,
     Dropout,
     FullyConnected,
+    GlobalMaxPool,
     GlobalPool,
     L2Pool,
     MaxPool,
@@ -27,6 +28,7 @@ from vggnet.architecture import (
 )
 from vggnet.architecture.catalog import COLUMNS
 from vggnet.architecture.geometry import smallest_input
+from vggnet.architecture.layers import PADDING_MODES
 from vggnet.engine.cpu.engine import CpuEngine
 from vggnet.engine.cpu.kernels import toom_cook
 from vggnet.engine.cpu.plan import forward
@@ -129,6 +131,27 @@ def test_any_groups_and_stride(groups, each, size, window, threads):
     np.testing.assert_array_equal(model.tensors["conv.weight"], net.conv.weight)
 
 
+@examples(90)
+@given(
+    channels=st.tuples(st.sampled_from([1, 3, 20, 70]), st.sampled_from([5, 32, 128])),
+    size=st.tuples(st.integers(0, 30), st.integers(0, 30)),
+    kernel=st.sampled_from([3, 3, 3, 1, 2, 5]),
+    spacing=st.sampled_from([(1, 1), (2, 1), (3, 1), (1, 2), (1, 3), (1, 6)]),
+    padding=st.tuples(st.integers(0, 6), st.integers(0, 1), st.sampled_from(PADDING_MODES)),
+    bias=st.booleans(),
+    last=st.sampled_from(["norm", "pool"]),
+    threads=st.integers(1, 3),
+)
+def test_any_dilation_and_padding(channels, size, kernel, spacing, padding, bias, last, threads):
+    window = dict(
+        zip(("stride", "dilation", "padding", "extra_padding", "padding_mode"), spacing + padding, strict=True)
+    )
+    layers = Conv("conv", channels=channels[1], kernel=kernel, bias=bias, **window), BatchNorm("norm"), MaxPool("pool")
+    side = smallest_input(layers)
+    net = random_net(Architecture("one", (Conv("first", channels=channels[0]), *layers), side))
+    assert_agrees(net, torch.randn(2, channels[0], side + size[0], side + size[1]), [last], "first", threads)
+
+
 @st.composite
 def any_layer(draw, name):
     window = {"kernel": draw(st.integers(1, 7)), "stride": draw(st.sampled_from([1, 1, 2, 3]))}
@@ -175,6 +198,7 @@ def test_layers_in_any_order_with_any_of_them_named(data):
         AveragePool("layer", kernel=3, padding=1),
         L2Pool("layer"),
         GlobalPool("layer"),
+        GlobalMaxPool("layer"),
         LRN("layer", size=4, alpha=0.1, beta=0.6),
         LRN("layer", size=5, alpha=0.1, beta=0.75),
         BatchNorm("layer"),

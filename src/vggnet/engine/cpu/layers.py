@@ -33,9 +33,9 @@ def _maps_like(x: Floats, *, wanted: bool = True) -> Floats:
     return recycled_maps(len(x) if wanted else 0, Shape(*x.shape[1:]))
 
 
-def convolve(x: Floats, weight: Floats, bias: ArrayLike, *, relu: bool, threads: int) -> Floats:
-    """Return the convolution with (O, C, 3, 3) weights and a padding of 1."""
-    y = recycled_maps(len(x), Shape(len(weight), *x.shape[2:]))
+def convolve(x: Floats, weight: Floats, bias: ArrayLike, padding: int, *, relu: bool, threads: int) -> Floats:
+    """Return the convolution with (O, C, 3, 3) weights."""
+    y = recycled_maps(len(x), Shape(len(weight), *(side + 2 * padding - 2 for side in x.shape[2:])))
     _convolve(threads, x, without_gaps(weight), y, channel_table(len(weight), 1, bias), relu)
     return y
 
@@ -43,7 +43,7 @@ def convolve(x: Floats, weight: Floats, bias: ArrayLike, *, relu: bool, threads:
 @cached_program
 def _convolve(program: Program, x: Map, weight: Map, y: Map, table: Address, relu: bool) -> None:
     x, epilogue = with_whole_vectors(program, x), table_epilogue(table, y.channels, relu)
-    job = jobs.ConvJob(x, y, epilogue, _packed(program, weight), kernel=3, stride=1, padding=1)
+    job = jobs.ConvJob(x, y, epilogue, _packed(program, weight), kernel=3, stride=1, padding=_padding(x, y))
     (conv.STEM if x.channels <= stem.MAX_CHANNELS else conv.WINOGRAD).add_forward(program, job)
 
 
@@ -63,11 +63,15 @@ def convolve_backward(
 def _convolve_backward(program: Program, grad: Map, x: Map, weight: Map, grad_input: Map, grad_weight: Map) -> None:
     grad = with_whole_vectors(program, grad)
     if grad_input.images:
-        layer = Conv("conv", channels=grad.channels)
+        layer = Conv("conv", channels=grad.channels, padding=_padding(x, grad))
         conv.add_input_gradient(program, layer, grad, grad_input, _packed(program, weight))
     if grad_weight.images:
-        packed = conv.add_weight_gradient(program, with_whole_vectors(program, x), grad)
+        packed = conv.add_weight_gradient(program, with_whole_vectors(program, x), grad, _padding(x, grad))
         add_packing(program, grad_weight, packed, unpack=True)
+
+
+def _padding(input: Map, output: Map) -> int:
+    return (output.height - input.height) // 2 + 1
 
 
 def _packed(program: Program, weight: Map) -> Address:

@@ -104,7 +104,7 @@ class CudaBackend(Backend):
 
     def _run_stage(self, x: Tensor, filters: DeviceFilters | None, epilogue: CudaEpilogue, normalise: bool) -> Tensor:
         if normalise:
-            if filters and filters.conv.groups == 1:
+            if filters and filters.conv.groups == 1 and x.shape[1] == 3:
                 return launch.run_rgb_conv(x, self._convention, filters, epilogue)
             mean, std = self._mean_and_std()
             x = (x - mean) / std
@@ -117,7 +117,7 @@ class CudaBackend(Backend):
         return self._upload_filters(stage.conv, stage.norm) if stage.conv or stage.norm else None
 
     def _mean_and_std(self) -> Tensor:
-        """Return the input's normalisation, as (2, 3, 1, 1)."""
+        """Return the input's normalisation, as (2, C, 1, 1)."""
         return self._upload_floats((self._convention.mean, self._convention.std))[:, :, None, None]
 
     def _new_tape(self, plan: Plan, x: Tensor) -> Tensor:

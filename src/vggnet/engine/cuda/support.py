@@ -7,4 +7,6 @@ def has_kernel(layer: Layer) -> bool:
     """Return whether the CUDA back end runs this layer. Of the pools, it runs only the 2x2 max-pool."""
     if isinstance(layer, MaxPool):
         return layer.halves
-    return isinstance(layer, Conv | BatchNorm | ReLU | Dropout)
+    if isinstance(layer, Conv):
+        return layer.has_plain_window
+    return isinstance(layer, BatchNorm | ReLU | Dropout)

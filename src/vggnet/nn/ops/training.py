@@ -37,13 +37,15 @@ def _as_array(value: object) -> object:
 # Convolution
 
 
-def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool, followed_by_batch_norm: bool) -> Tensor:
-    """Return a 3x3 convolution with a padding of 1. A batch norm that follows makes the bias's gradient zero."""
-    return cast(Tensor, _run("convolve", x, weight, 0 if bias is None else bias, relu=relu))
+def _convolve(
+    x: Tensor, weight: Tensor, bias: Tensor | None, padding: int, relu: bool, followed_by_batch_norm: bool
+) -> Tensor:
+    """Return a 3x3 convolution. A batch norm that follows makes the bias's gradient zero."""
+    return cast(Tensor, _run("convolve", x, weight, 0 if bias is None else bias, padding, relu=relu))
 
 
 def _convolve_setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, weight, _, relu, ctx.followed_by_batch_norm = inputs
+    x, weight, _, _, relu, ctx.followed_by_batch_norm = inputs
     ctx.save_for_backward(x, weight, output if relu else None)
 
 
@@ -56,7 +58,7 @@ def _convolve_autograd(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ..
         grad_bias = channel_sums(grad_output)
     else:
         grad_bias = weight.new_zeros(weight.shape[0])
-    grads = *convolve_backward(grad_output, x, weight, for_input, for_weight), grad_bias, None, None
+    grads = *convolve_backward(grad_output, x, weight, for_input, for_weight), grad_bias, None, None, None
     return tuple(grad if needed else None for grad, needed in zip(grads, ctx.needs_input_grad, strict=True))
 
 
@@ -74,8 +76,8 @@ def _convolve_backward(grad_output: Tensor, x: Tensor, weight: Tensor, for_input
     return cast(Pair, _run("convolve_backward", grad_output, x, weight, for_input=for_input, for_weight=for_weight))
 
 
-def _fake_convolve(x: Tensor, weight: Tensor, *options: object) -> Tensor:
-    return fake_maps(x, Shape(weight.shape[0], *x.shape[2:]))
+def _fake_convolve(x: Tensor, weight: Tensor, bias: Tensor | None, padding: int, *options: object) -> Tensor:
+    return fake_maps(x, Shape(weight.shape[0], *(side + 2 * padding - 2 for side in x.shape[2:])))
 
 
 def _fake_convolve_backward(grad_output: Tensor, x: Tensor, weight: Tensor, for_input: bool, for_weight: bool) -> Pair:

@@ -53,6 +53,12 @@ class Map(NamedTuple):
     def slice_rows(self, top: int, count: int) -> Self:
         return self._replace(address=self.address + top * self.row_stride, height=count)
 
+    def crop(self, top: int, left: int, height: int, width: int, step: int = 1) -> Self:
+        """Return `height` by `width` pixels that lie `step` apart."""
+        address = self.address + top * self.row_stride + left * self.pixel_stride
+        row, pixel = step * self.row_stride, step * self.pixel_stride
+        return self._replace(address=address, height=height, width=width, row_stride=row, pixel_stride=pixel)
+
     def slice_channels(self, first: int, count: int) -> Self:
         return self._replace(address=self.address + first * self.channel_stride, channels=count)
 

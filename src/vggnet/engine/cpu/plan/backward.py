@@ -1,13 +1,16 @@
 """Writes a plan's backward pass into a program: from the gradients of its outputs, and its tape, to the input's."""
 
+from functools import partial
+
 import numpy as np
 
 from vggnet.engine.cpu.kernels import lrn, pointwise
 from vggnet.engine.cpu.kernels.jobs import NO_MAP, LrnGradientJob, Map, ReluMaskJob
 from vggnet.engine.cpu.plan.builder import add_copy, add_pool_gradient, constant_epilogue
-from vggnet.engine.cpu.plan.conv import add_input_gradient
+from vggnet.engine.cpu.plan.conv import add_input_gradient, panel_width
 from vggnet.engine.cpu.plan.passes import PassBuilder
 from vggnet.engine.cpu.plan.tape import Saved
+from vggnet.engine.cpu.plan.windows import PlainForm
 from vggnet.weights.fusion import fold
 
 
@@ -70,8 +73,15 @@ class BackwardBuilder(PassBuilder):
     def _add_stage(self, index: int, grad_output: Map, grad_input: Map, saved: Saved, accumulate: bool) -> None:
         stage = self.plan.stages[index]
         if stage.conv:
-            packed = self.packed(stage.conv)
-            add_input_gradient(self.program, stage.conv, grad_output, grad_input, packed, self.weights.flipped)
+            add = partial(
+                add_input_gradient, self.program, weights=self.packed(stage.conv), flipped=self.weights.flipped
+            )
+            if stage.conv.has_plain_window:
+                return add(stage.conv, grad_output, grad_input)
+            plain = PlainForm(self.program, stage.conv, grad_input, grad_output, panel_width(stage.conv))
+            plain.add_output_gradient()
+            add(plain.conv, plain.output, plain.input)
+            plain.add_input_gradient()
         elif stage.pool:
             add_pool_gradient(self.program, stage.pool, grad_output, grad_input, saved, accumulate=accumulate)
         elif stage.lrn:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from vggnet.architecture import GlobalPool, L2Pool, MaxPool, Pool, Shape
+from vggnet.architecture import GlobalMaxPool, GlobalPool, L2Pool, MaxPool, Pool, Shape
 from vggnet.architecture.geometry import WindowStep
 from vggnet.engine.cpu.kernels import jobs, pointwise, pooling, ties
 from vggnet.engine.cpu.kernels.jobs import Address, Epilogue, Map
@@ -48,6 +48,12 @@ def add_copy(
     return output
 
 
+def add_clearing(program: Program, maps: Map) -> None:
+    """Add a step that fills maps with zeros."""
+    zeros = program.constant(np.zeros(maps.channels, np.float32))
+    add_copy(program, maps._replace(address=zeros, image_stride=0, row_stride=0, pixel_stride=0), maps)
+
+
 def with_whole_vectors(program: Program, maps: Map, buffer: str | None = None) -> Map:
     """Return a caller's maps if kernels can read them in place, and otherwise a copy in the buffer of this name."""
     if maps.has_whole_vectors:
@@ -58,7 +64,7 @@ def with_whole_vectors(program: Program, maps: Map, buffer: str | None = None) -
 def add_pool(program: Program, pool: Pool | GlobalPool, input: Map, output: Map, saved: Saved) -> None:
     """Add a pool. A max-pool writes its winners to `saved.output`, if there is one."""
     job = jobs.PoolJob(input, output, _pool_window(program, pool, input), saved.hashes, saved.output)
-    kernel = pooling.max_pool if isinstance(pool, MaxPool) else pooling.average_pool
+    kernel = pooling.max_pool if isinstance(pool, MaxPool | GlobalMaxPool) else pooling.average_pool
     program.add(kernel, job, output.rows, pooling.scratch_size(job))
 
 
@@ -73,7 +79,7 @@ def add_pool_gradient(
 
 def _pool_window(program: Program, pool: Pool | GlobalPool, input: Map) -> jobs.PoolWindow:
     kernel, stride, padding = pool.window_on(input.shape)
-    if isinstance(pool, MaxPool):
+    if isinstance(pool, MaxPool | GlobalMaxPool):
         return jobs.PoolWindow(kernel, stride, padding)
     if isinstance(pool, GlobalPool):  # a square window, which the map's shorter side cuts off
         weights = np.full((input.height, kernel), 1 / (input.height * input.width), np.float32)

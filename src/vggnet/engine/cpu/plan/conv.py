@@ -8,8 +8,6 @@ from collections.abc import Callable
 from math import gcd, prod
 from typing import NamedTuple
 
-import numpy as np
-
 from vggnet.architecture import Conv, FullyConnected, MaxPool, Shape
 from vggnet.engine.cpu.kernels import direct, jobs, layout, sparse, stem, weight_gradient, winograd
 from vggnet.engine.cpu.kernels.jobs import (
@@ -26,7 +24,7 @@ from vggnet.engine.cpu.kernels.jobs import (
 from vggnet.engine.cpu.kernels.memory import ceil_div, split_range
 from vggnet.engine.cpu.kernels.quantization import PAIR_GAP
 from vggnet.engine.cpu.kernels.toom_cook import INTEGER_TILES, TILES
-from vggnet.engine.cpu.plan.builder import add_copy, constant_epilogue
+from vggnet.engine.cpu.plan.builder import add_clearing, add_copy, constant_epilogue
 from vggnet.engine.cpu.runtime.program import Program
 from vggnet.engine.cpu.runtime.target import DEPTH, L2_FLOATS, LANES, PANEL, QUICK_INTEGERS, ROWS, WIDE_PANEL, round_up
 from vggnet.weights import Floats
@@ -100,7 +98,8 @@ def fuses_pool(conv: Conv, pool: MaxPool, needs_grad: bool) -> bool:
 
     With a gradient none does: finding its ties takes all of a pixel's channels, which a convolution's task lacks.
     """
-    return choose_method(conv) is WINOGRAD and pool.halves and not pool.round_up and not needs_grad
+    is_winograd = choose_method(conv) is WINOGRAD and conv.has_plain_window
+    return is_winograd and pool.halves and not pool.round_up and not needs_grad
 
 
 def group_block_count(conv: Conv, inputs: int) -> int:
@@ -154,7 +153,10 @@ def with_best_tile(job: ConvJob, *, is_gradient: bool = False) -> ConvJob:
     """Return the job with the cheapest tile that is precise enough. A pool has no say, so that it changes no value."""
     unpooled = _unpooled(job)
     # On an image's three channels the time goes into writing the outputs, so a large tile would add only error.
-    largest = MAX_GRADIENT_TILE if is_gradient else MAX_TILE if job.input.channels > 3 else 4
+    largest = MAX_TILE if is_gradient or job.input.channels > 3 else 4
+    # Rounding is worst at a tile's edge, so the largest tile is only for maps that use all of it.
+    if is_gradient and not any(side % MAX_GRADIENT_TILE for side in unpooled.output.shape[1:]):
+        largest = MAX_GRADIENT_TILE
     # A tile of 2 wins on a 4x4 map only for a lone image, and by little. In a batch it takes nearly twice as long.
     smallest = 2 if max(unpooled.output.height, unpooled.output.width) <= 2 else 4
     images = job.input.images if is_gradient else 1
@@ -274,15 +276,13 @@ def _with_skipped_outputs(program: Program, job: ConvGradientJob) -> Map:
     grad, grad_input = job.grad_output, job.grad_input
     height, width = (side + 2 * job.padding - job.kernel + 1 for side in (grad_input.height, grad_input.width))
     whole = program.new_map("unstrided", grad.images, Shape(grad.channels, height, width))
-    zeros = program.constant(np.zeros(grad.channels, np.float32))
-    add_copy(program, whole._replace(address=zeros, image_stride=0, row_stride=0, pixel_stride=0), whole)
-    every_other = whole._replace(row_stride=2 * whole.row_stride, pixel_stride=2 * whole.pixel_stride)
-    add_copy(program, grad, every_other._replace(height=grad.height, width=grad.width))
+    add_clearing(program, whole)
+    add_copy(program, grad, whole.crop(0, 0, grad.height, grad.width, step=2))
     return whole
 
 
-def add_weight_gradient(program: Program, input: Map, grad_output: Map) -> Address:
-    """Add the gradient of the weights of a 3x3 convolution with a padding of 1. Return where it will lie, packed.
+def add_weight_gradient(program: Program, input: Map, grad_output: Map, padding: int) -> Address:
+    """Add the gradient of the weights of a 3x3 convolution. Return where it will lie, packed.
 
     If there are more threads than blocks of channels, they also split the tiles, each with sums of its own.
     """
@@ -290,7 +290,7 @@ def add_weight_gradient(program: Program, input: Map, grad_output: Map) -> Addre
     blocks = ceil_div(program.threads, channel_blocks)
     packed_shape = Shape(9 * PANEL, ceil_div(grad_output.channels, PANEL), input.channels)
     sums = program.new_map("weight gradients", blocks, packed_shape)
-    job = ConvJob(input, grad_output, NO_EPILOGUE, sums.address, kernel=3, stride=1, padding=1, blocks=blocks)
+    job = ConvJob(input, grad_output, NO_EPILOGUE, sums.address, kernel=3, stride=1, padding=padding, blocks=blocks)
     job = with_best_tile(job, is_gradient=True)
     passes = ceil_div(job.cells, blocks * SUMMED_TILES)
     for index in range(passes):

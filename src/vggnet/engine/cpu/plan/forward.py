@@ -16,6 +16,7 @@ from vggnet.engine.cpu.plan import builder, conv
 from vggnet.engine.cpu.plan.builder import add_copy, constant_epilogue
 from vggnet.engine.cpu.plan.passes import PassBuilder
 from vggnet.engine.cpu.plan.tape import Saved
+from vggnet.engine.cpu.plan.windows import PlainForm
 from vggnet.engine.plan import Stage
 from vggnet.weights.fusion import fold
 
@@ -87,8 +88,13 @@ class ForwardBuilder(PassBuilder):
 
     def _add_stage(self, index: int, input: Map, output: Map, saved: Saved) -> None:
         stage = self.plan.stages[index]
-        if stage.conv:
+        if stage.conv and stage.conv.has_plain_window:
             self._add_conv(index, input, output)
+        elif stage.conv:
+            plain = PlainForm(self.program, stage.conv, input, output, conv.panel_width(stage.conv))
+            plain.add_input()
+            self._add_conv(index, plain.input, plain.output)
+            plain.add_output()
         elif stage.pool:
             builder.add_pool(self.program, stage.pool, input, output, saved)
         elif stage.lrn:
@@ -124,7 +130,8 @@ class ForwardBuilder(PassBuilder):
         table = self.weights.unpacked(self.program, layer) if is_head and not self._packs_head else 0
         weights = table or self.packed(layer, bfloat16=bfloat16)
         jobs = conv.conv_jobs(layer, input, output, weights, self._epilogues[index])
-        return [job._replace(pool=pool, bfloat16=bfloat16, unpacked=bool(table)) for job in jobs]
+        padding = layer.padding if layer.has_plain_window else 0  # as in its `PlainForm`
+        return [job._replace(padding=padding, pool=pool, bfloat16=bfloat16, unpacked=bool(table)) for job in jobs]
 
     def _tiled(self, job: ConvJob) -> ConvJob:
         """Return a job for Winograd's method with its tile, and with its weights' scales if it is to use integers."""
@@ -139,7 +146,7 @@ class ForwardBuilder(PassBuilder):
         if not (first.conv and second.conv and first.conv.groups == second.conv.groups == 1) or first.pool:
             return None
         method, next_method = conv.choose_method(first.conv, shapes[0]), conv.choose_method(second.conv, shapes[1])
-        if next_method is not conv.WINOGRAD:
+        if next_method is not conv.WINOGRAD or not (first.conv.has_plain_window and second.conv.has_plain_window):
             return None
         if method is conv.STEM and second.conv.kernel == 3 and second.conv.padding <= 1:
             has_few_weights = shapes[1].channels * shapes[2].channels <= MAX_CHANNELS_AFTER_STEM**2

@@ -36,7 +36,7 @@ class PackedWeights:
         self._lock = RLock()
 
     def is_large_head(self, conv: Conv) -> bool:
-        if not isinstance(conv, FullyConnected) or conv.groups > 1:
+        if not isinstance(conv, FullyConnected) or (conv.groups, conv.stride, conv.padding) != (1, 1, 0):
             return False
         return self._architecture.input_channels[conv.name] * conv.channels * conv.kernel**2 >= MIN_LARGE_HEAD
 

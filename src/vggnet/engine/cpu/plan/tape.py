@@ -6,7 +6,7 @@ Only LRN and L2 pools need values. A tape is an array with a row of floats for e
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from vggnet.architecture import L2Pool, MaxPool, Shape
+from vggnet.architecture import GlobalMaxPool, L2Pool, MaxPool, Shape
 from vggnet.engine.cpu.kernels.jobs import NO_MAP, Address, Map
 from vggnet.engine.cpu.kernels.memory import ceil_div
 from vggnet.engine.cpu.runtime.target import CACHE_LINE, LANES, MASK_GROUP, round_up
@@ -66,5 +66,5 @@ def _entries(plan: Plan) -> Iterator[tuple[int, str, Map]]:
             yield index, "input", Map.dense(0, 1, input, multiple=1)
         if isinstance(stage.pool, L2Pool):
             yield index, "output", Map.dense(0, 1, output, multiple=1)
-        if isinstance(stage.pool, MaxPool):
+        if isinstance(stage.pool, MaxPool | GlobalMaxPool):
             yield index, "output", Map.dense(0, 1, winners_shape(output), multiple=1)

@@ -1,0 +1,150 @@
+"""What `freeze` and `accelerate` share for another library's model: its report, and the maps' layout inside it.
+
+The engine stores maps channels last, and PyTorch's layers keep that layout and are quick in it. So maps stay that way
+for as long as one call of the model lasts, and only its results go back to the layout of its input.
+"""
+
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from vggnet.errors import VGGError
+from vggnet.nn import compat
+from vggnet.nn.convert import one_line
+from vggnet.nn.ops import convolution
+from vggnet.nn.ops.backends import is_tracing
+from vggnet.nn.ops.layout import stored_like
+
+CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
+
+
+@dataclass(frozen=True, repr=False)
+class EngineReport:
+    """Which of a model's convolutions the engine has `taken`, and why each of those `left` stays with PyTorch."""
+
+    taken: tuple[str, ...]
+    left: Mapping[str, str]
+
+    def __repr__(self) -> str:
+        lines = [f"The engine runs {len(self.taken)} of {len(self.taken) + len(self.left)} convolutions."]
+        return "\n".join(
+            lines + [f"  {name or 'The module'} stays with PyTorch: {why}" for name, why in self.left.items()]
+        )
+
+
+def report_on(net: nn.Module, caller: str, why_left: Callable[[nn.Conv2d], str | None], has_more: bool) -> EngineReport:
+    """Sort a model's convolutions. If the engine takes none, and `has_more` of nothing else, refuse it."""
+    taken, left = [], {}
+    for name, module in net.named_modules():
+        if isinstance(module, CONVOLUTIONS):
+            why = why_left(module) if isinstance(module, nn.Conv2d) else f"the engine has no {type(module).__name__}"
+            left |= {name: why} if why else {}
+            taken += [] if why else [name]
+        else:  # filters that `forward` hands to conv2d itself
+            tensors = (*module.named_parameters(name, recurse=False), *module.named_buffers(name, recurse=False))
+            is_own = type(module) is not torch.nn.utils.parametrize.ParametrizationList
+            taken += [key for key, tensor in tensors if is_own and tensor.ndim == 4 and tensor.shape[2:] == (3, 3)]
+    if not (taken or has_more):
+        cause = next((f"{name or 'it'} stays with PyTorch: {why}" for name, why in left.items()), "it has no Conv2d")
+        raise VGGError(f"{caller} finds nothing for the engine in this {type(net).__name__}: {cause}")
+    return EngineReport(tuple(taken), left)
+
+
+def why_not_trained(module: nn.Conv2d) -> str | None:
+    """Return why the operator for changing weights cannot run a convolution, or None if it can."""
+    if (module.kernel_size, module.stride, module.groups) != ((3, 3), (1, 1), 1):
+        return f"it is {one_line(module)}, and not 3x3 with a stride of 1 and no groups"
+    if len(set(module.dilation)) > 1 or not (isinstance(module.padding, str) or len(set(module.padding)) == 1):
+        return "its padding or dilation differs between rows and columns"
+    return None
+
+
+class ModelCall(TorchFunctionMode):
+    """Lasts for one outermost call of a model. It sends `conv2d` to the engine, and lets `view` take any layout."""
+
+    _current = threading.local()
+
+    def __init__(self, module: nn.Module, arguments: object) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.module, self._inputs = module, compat.tensors_in(arguments)
+
+    @classmethod
+    def current(cls) -> ModelCall | None:
+        return None if torch.compiler.is_compiling() else getattr(cls._current, "call", None)
+
+    @classmethod
+    def begin(cls, module: nn.Module, *arguments: object) -> None:
+        """Start a call, unless one is under way. This is a forward pre-hook."""
+        if is_tracing():
+            return
+        if (call := cls.current()) and call.module is module:  # left by Ctrl-C, which skips every forward hook
+            cls.end(module, None, None)
+        if not cls.current() and all(x.is_cpu for x in compat.tensors_in(arguments)):
+            cls._current.call = cls(module, arguments).__enter__()  # type: ignore[no-untyped-call]
+
+    @classmethod
+    def end(cls, module: nn.Module, arguments: object, output: Any) -> Any:
+        """Finish the call if this module began it, and return the output in the input's layout, as a forward hook."""
+        if not (call := cls.current()) or call.module is not module:
+            return output
+        cls._current.call = None
+        call.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+        return compat.map_tensors(call._restored, output)
+
+    def _restored(self, y: Tensor) -> Tensor:
+        if y.layout != torch.strided or any(y is x for x in self._inputs):
+            return y
+        return stored_like(next((x for x in self._inputs if x.ndim == 4), y.new_empty(0)), y)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is functional.conv2d:
+            return convolution.conv2d(*args, **kwargs)
+        if func in (Tensor.view, Tensor.view_as) and args[0].ndim > 2 and not args[0].is_contiguous():
+            try:
+                return func(*args, **kwargs)
+            except RuntimeError:  # it would have worked in PyTorch's own layout
+                return func(args[0].contiguous(), *args[1:], **kwargs)
+        return func(*args, **kwargs)
+
+
+def watch_calls(module: nn.Module) -> None:
+    """Make each outermost call of a container a `ModelCall`. Hooks do that, so that its class stays as it is."""
+    compat.unshare_hooks(module)
+    module.register_forward_pre_hook(ModelCall.begin, with_kwargs=True)
+    module.register_forward_hook(ModelCall.end, prepend=True, always_call=True)
+
+
+def has_filters(module: nn.Module) -> bool:
+    return any(tensor.ndim == 4 for tensor in (*module.parameters(), *module.buffers()))
+
+
+def has_own_code(module: nn.Module) -> bool:
+    """Return whether a module's `forward` may be other than that of a plain convolution or container."""
+    return type(module) not in (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.Conv2d, nn.ConvTranspose2d)
+
+
+def handed_over(module: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+    """Return a layer's output: as it is within a model's call, and otherwise as PyTorch would have stored it."""
+    return y if ModelCall.current() and not compat.has_own_hooks(module) else stored_like(x, y)
+
+
+def call_sequential(module: nn.Module, run: Callable[[Tensor], Any], x: Any) -> Any:
+    """Return `run(x)`, as one `ModelCall` of a Sequential."""
+    if torch.compiler.is_compiling():
+        y = run(x)
+        return stored_like(x, y) if isinstance(x, Tensor) and isinstance(y, Tensor) else y
+    output = None
+    ModelCall.begin(module, x)
+    try:
+        output = run(x)
+    finally:
+        output = ModelCall.end(module, x, output)
+    is_watched = compat.has_own_hooks(module) or is_tracing()
+    return stored_like(x, output) if is_watched and isinstance(x, Tensor) and isinstance(output, Tensor) else output

@@ -1,0 +1,74 @@
+"""PyTorch's `conv2d`, on the engine's training operator wherever that fits."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from vggnet.nn.ops import training
+from vggnet.nn.ops.backends import runs_on_engine
+from vggnet.nn.ops.layout import channels_last
+
+type PerAxis = int | Sequence[int]
+
+
+def conv2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: PerAxis | str = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+) -> Tensor:
+    """Return what `torch.nn.functional.conv2d` does. Any wrong shape is PyTorch's to refuse."""
+    spacing = _one_number(dilation)
+    border = {"valid": 0, "same": spacing}.get(padding) if isinstance(padding, str) else _one_number(padding)
+    is_plain = _one_number(stride) == groups == 1 and (bias is None or bias.shape == weight.shape[:1])
+    if is_plain and spacing and border is not None and fits(input, weight, border, spacing):
+        return convolve(input, weight, bias, border, spacing)
+    return functional.conv2d(input, weight, bias, stride, padding, dilation, groups)
+
+
+def fits(x: Tensor, weight: Tensor, padding: int, dilation: int) -> bool:
+    """Return whether `convolve` takes these: a batch on the CPU, 3x3 float32 filters, and an output that has pixels."""
+    if not (is_cpu_batch(x) and weight.is_cpu and weight.dtype == torch.float32 and len(weight)):
+        return False
+    return weight.shape[1:] == (x.shape[1], 3, 3) and padding >= 0 < min(x.shape[2:]) + 2 * (padding - dilation)
+
+
+def is_cpu_batch(x: Tensor) -> bool:
+    is_batch = isinstance(x, Tensor) and x.ndim == 4 and x.is_floating_point()
+    return is_batch and x.is_cpu and x.numel() > 0 and runs_on_engine(x)
+
+
+def convolve(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    padding: int,
+    dilation: int,
+    relu: bool = False,
+    to_norm: bool = False,
+) -> Tensor:
+    """Return a 3x3 convolution, through a ReLU if asked. `to_norm` says that batch norm, in training, takes it next."""
+    x = channels_last(x.float())
+    y: Tensor
+    if dilation == 1:
+        y = training.convolve(x, weight, bias, padding, relu, to_norm)
+        return y
+    # The pixels that lie a dilation apart form an image of their own, and those go through as one batch.
+    sides = [side + 2 * padding for side in x.shape[2:]]
+    below, beside = (padding + -side % dilation for side in sides)
+    phases = (
+        functional.pad(x, (padding, beside, padding, below)).unflatten(3, (-1, dilation)).unflatten(2, (-1, dilation))
+    )
+    y = training.convolve(phases.permute(0, 3, 5, 2, 4, 1).flatten(0, 2).movedim(-1, 1), weight, bias, 0, relu, False)
+    y = y.unflatten(0, (-1, dilation, dilation)).permute(0, 4, 1, 5, 2, 3).flatten(3, 4).flatten(1, 2).movedim(-1, 1)
+    return y[:, :, : sides[0] - 2 * dilation, : sides[1] - 2 * dilation]
+
+
+def _one_number(setting: PerAxis) -> int | None:
+    numbers = set(setting) if isinstance(setting, Sequence) else {setting}
+    return numbers.pop() if len(numbers) == 1 else None
