@@ -40,7 +40,8 @@ class EngineReport:
 
 def report_on(net: nn.Module, caller: str, why_left: Callable[[nn.Conv2d], str | None], has_more: bool) -> EngineReport:
     """Sort a model's convolutions. If the engine takes none, and `has_more` of nothing else, refuse it."""
-    taken, left = [], {}
+    taken: list[str] = []
+    left: dict[str, str] = {}
     for name, module in net.named_modules():
         if isinstance(module, CONVOLUTIONS):
             why = why_left(module) if isinstance(module, nn.Conv2d) else f"the engine has no {type(module).__name__}"
@@ -48,7 +49,7 @@ def report_on(net: nn.Module, caller: str, why_left: Callable[[nn.Conv2d], str |
             taken += [] if why else [name]
         else:  # filters that `forward` hands to conv2d itself
             tensors = (*module.named_parameters(name, recurse=False), *module.named_buffers(name, recurse=False))
-            is_own = type(module) is not torch.nn.utils.parametrize.ParametrizationList
+            is_own = type(module) is not nn.utils.parametrize.ParametrizationList
             taken += [key for key, tensor in tensors if is_own and tensor.ndim == 4 and tensor.shape[2:] == (3, 3)]
     if not (taken or has_more):
         cause = next((f"{name or 'it'} stays with PyTorch: {why}" for name, why in left.items()), "it has no Conv2d")
@@ -71,7 +72,7 @@ class ModelCall(TorchFunctionMode):
     _current = threading.local()
 
     def __init__(self, module: nn.Module, arguments: object) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.module, self._inputs = module, compat.tensors_in(arguments)
 
     @classmethod

@@ -1,6 +1,7 @@
 """PyTorch's `conv2d`, on the engine's training operator wherever that fits."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -54,19 +55,17 @@ def convolve(
 ) -> Tensor:
     """Return a 3x3 convolution, through a ReLU if asked. `to_norm` says that batch norm, in training, takes it next."""
     x = channels_last(x.float())
-    y: Tensor
     if dilation == 1:
-        y = training.convolve(x, weight, bias, padding, relu, to_norm)
-        return y
+        return cast(Tensor, training.convolve(x, weight, bias, padding, relu, to_norm))
     # The pixels that lie a dilation apart form an image of their own, and those go through as one batch.
-    sides = [side + 2 * padding for side in x.shape[2:]]
+    (images, channels), sides = x.shape[:2], [side + 2 * padding for side in x.shape[2:]]
     below, beside = (padding + -side % dilation for side in sides)
-    phases = (
-        functional.pad(x, (padding, beside, padding, below)).unflatten(3, (-1, dilation)).unflatten(2, (-1, dilation))
-    )
-    y = training.convolve(phases.permute(0, 3, 5, 2, 4, 1).flatten(0, 2).movedim(-1, 1), weight, bias, 0, relu, False)
-    y = y.unflatten(0, (-1, dilation, dilation)).permute(0, 4, 1, 5, 2, 3).flatten(3, 4).flatten(1, 2).movedim(-1, 1)
-    return y[:, :, : sides[0] - 2 * dilation, : sides[1] - 2 * dilation]
+    padded = functional.pad(x, (padding, beside, padding, below))
+    phases = padded.reshape(images, channels, -1, dilation, padded.shape[3] // dilation, dilation)
+    batch = phases.permute(0, 3, 5, 2, 4, 1).flatten(0, 2).movedim(-1, 1)
+    y: Tensor = training.convolve(batch, weight, bias, 0, relu, False)
+    y = y.reshape(images, dilation, dilation, *y.shape[1:]).permute(0, 4, 1, 5, 2, 3).flatten(3, 4).flatten(1, 2)
+    return y.movedim(-1, 1)[:, :, : sides[0] - 2 * dilation, : sides[1] - 2 * dilation]
 
 
 def _one_number(setting: PerAxis) -> int | None:
