@@ -98,7 +98,7 @@ def test_a_stated_convention_wins_unless_the_model_records_its_own(folder, their
         check(folder / name, theirs(normalize(X, MEAN, STD)), convention="torchvision")
     vggnet.load(small_model, convention="torchvision")
     refused(small_model, "records its own", convention="caffe")
-    for wrong in ("bgr", "0,0/1,1", "0,0,0/1,0,1", "nan,0,0/1,1,1", "bgr:caffe", "x/255@0", "x/255@"):
+    for wrong in ("bgr", "0,0/1,1,1", "0,0,0/1,0,1", "nan,0,0/1,1,1", "bgr:caffe", "x/255@0", "x/255@"):
         with pytest.raises(VGGError, match="there is no convention"):
             vggnet.load(small_model, convention=wrong)
 

@@ -92,7 +92,7 @@ def test_a_whole_keras_model_brings_its_own_layers(tmp_path, name):
     ("layer", "cause"),
     [
         (lambda: keras.layers.LeakyReLU(name="odd"), "odd is a LeakyReLU"),
-        (lambda: keras.layers.Conv2D(4, 3, strides=2, padding="same", name="odd"), "odd has strides"),
+        (lambda: keras.layers.Conv2D(4, 3, strides=(1, 2), name="odd"), "odd has strides"),
         (lambda: keras.layers.Conv2D(4, 3, activation="gelu", padding="same", name="odd"), "odd has the activation"),
         (lambda: keras.layers.Dense(4, name="odd"), "odd is a Dense"),
     ],

@@ -53,6 +53,7 @@ NAMED = {
     "0-255": InputSpec(_in_bytes(0, 0, 0)),
 }
 CHOICES = f"{', '.join(NAMED)}, or MEAN/STD as in 0.5,0.5,0.5/0.25,0.25,0.25, with bgr: in front for BGR"
+FOR_ANY_CHANNELS = "use x/255, x/127.5-1, 0-255, or MEAN/STD with one number each or one for each channel"
 ANY = InputSpec(Convention())
 """Stands in where only the architecture is wanted, so that nothing is asked."""
 MAX_FRACTION = 2
@@ -111,13 +112,29 @@ def _from_numbers(text: str) -> InputSpec | None:
     return InputSpec(convention) if all(map(isfinite, mean + std)) else None
 
 
+def for_channels(spec: InputSpec, channels: int) -> InputSpec:
+    """Return the input for weights that take this many channels. One that treats all alike suits any number."""
+    mean, std = spec.convention.mean, spec.convention.std
+    if spec.bgr and channels != 3:
+        raise VGGError(f"it takes {channels}-channel images, and the stated convention is for BGR: {FOR_ANY_CHANNELS}")
+    if len(mean) == channels:
+        return spec
+    if spec is not ANY and len(set(zip(mean, std, strict=True))) > 1:
+        raise VGGError(
+            f"it takes {channels}-channel images, and the stated convention is for {len(mean)}: {FOR_ANY_CHANNELS}"
+        )
+    return spec._replace(convention=Convention(mean[:1] * channels, std[:1] * channels))
+
+
 def are_close(first: Convention, second: Convention) -> bool:
-    return np.allclose(astuple(first), astuple(second))
+    return len(first.mean) == len(second.mean) and np.allclose(astuple(first), astuple(second))
 
 
 def check_agrees(model: Model, stated: InputSpec | None, subject: str = "it") -> Model:
     """Return a model that records its input convention, unless the user has stated another."""
-    if stated and stated is not ANY and not are_close(model.convention, stated.convention):
+    if not stated or stated is ANY:
+        return model
+    if not are_close(model.convention, for_channels(stated, model.architecture.in_channels).convention):
         raise VGGError(
             f"{subject} records its own input convention, which is not the stated one: leave that option out"
         )
@@ -140,6 +157,11 @@ def unrecognised(first_weight: Floats) -> VGGError:
         name = next(name for name, spec in NAMED.items() if spec == origin)
         cause = f"it was retrained from a model that takes the input {name}, and may have been given another"
         return ask_for_convention(cause)
+    if first_weight.ndim == 4 and (channels := first_weight.shape[1]) != 3:
+        return VGGError(
+            f"it does not record how its {channels}-channel images are scaled: with --convention or convention=, "
+            + FOR_ANY_CHANNELS
+        )
     return ask_for_convention("it does not record its input, and its first filters are no known model's")
 
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from vggnet.architecture import Architecture, BatchNorm, Conv, Dropout, FullyConnected, GlobalPool, Layer, Pool, ReLU
 from vggnet.architecture.catalog import COLUMNS
-from vggnet.architecture.layers import MaxPool, layer_name
+from vggnet.architecture.layers import MaxPool, Window, layer_name
 from vggnet.errors import VGGError
 from vggnet.images.protocols import Protocol
 from vggnet.weights import conventions
@@ -39,13 +39,28 @@ class LayerWeights(NamedTuple):
 
     name: str
     weight: Floats
-    bias: Floats
+    bias: Floats | None
 
     def check(self, *shape: int) -> None:
         """Refuse any weight but (outputs, *shape), and any bias but (outputs,)."""
         outputs = self.weight.shape[:1]
         check_shape(f"the weight of {self.name}", self.weight, (*outputs, *shape))
-        check_shape(f"the bias of {self.name}", self.bias, outputs)
+        if self.bias is not None:
+            check_shape(f"the bias of {self.name}", self.bias, outputs)
+
+    @property
+    def outputs(self) -> int:
+        return len(np.atleast_1d(self.weight))
+
+    @property
+    def inputs(self) -> int:
+        """The number of values that each output reads."""
+        return prod(self.weight.shape[1:])
+
+    def tensors(self, *shape: int) -> dict[str, Floats]:
+        """Return the tensors by their roles, with the weight as (outputs, *shape)."""
+        weight = {"weight": self.weight.reshape(-1, *shape)}
+        return weight if self.bias is None else weight | {"bias": self.bias}
 
 
 class NormWeights(NamedTuple):
@@ -56,13 +71,21 @@ class NormWeights(NamedTuple):
     """In the order of `NORM_ROLES`."""
     epsilon: float = 1e-5
 
+    def tensors(self, channels: int) -> dict[str, Floats]:
+        """Return the tensors by their roles. Refuse any shape but (channels,)."""
+        tensors = dict(zip(NORM_ROLES, self.arrays, strict=True))
+        for role, array in tensors.items():
+            check_shape(f"the {role} of {self.name}", array, (channels,))
+        return tensors
+
 
 class ModelBuilder:
     """Takes another library's layers in order, checks that they fit together, and gives them the paper's names."""
 
-    def __init__(self) -> None:
+    def __init__(self, in_channels: int = 3) -> None:
         self.layers: list[Layer] = []
-        self.channels = 3
+        self.in_channels = in_channels
+        self.channels = in_channels
         """Of the last layer's output."""
         self.size: int | None = None
         """The side of a training image, if the file tells."""
@@ -81,25 +104,27 @@ class ModelBuilder:
         """Whether the last map has one position."""
         return self._has_global_pool or bool(self._linears)
 
-    def add_conv(self, weights: LayerWeights) -> None:
-        """Add a convolution that keeps its input's size. Its weight is (outputs, inputs, kernel, kernel)."""
+    def add_conv(self, weights: LayerWeights, **settings: Any) -> None:
+        """Add a convolution with these `settings` of a `Conv`. Without them it is a VGG's, and keeps the map's size."""
         if self.is_flat:
             raise VGGError(f"the convolution {weights.name} is in the head, unlike in a VGG")
-        kernel = weights.weight.shape[-1] | 1 if weights.weight.ndim == 4 else 3  # `check` refuses an even one
-        weights.check(self.channels, kernel, kernel)
-        self._kernels[-1].append(kernel)
+        odd = weights.weight.shape[-1] | 1 if weights.weight.ndim == 4 else 3  # `check` refuses an even one
+        settings = {"kernel": odd, "padding": odd // 2} | settings
+        shape = self.channels // settings.get("groups", 1), settings["kernel"], settings["kernel"]
+        weights.check(*shape)
+        self._kernels[-1].append(settings["kernel"])
         self._place = [len(self._kernels), len(self._kernels[-1])]
-        self.channels = len(weights.weight)
-        layer = Conv(layer_name(Conv, *self._place), channels=self.channels, kernel=kernel, padding=kernel // 2)
-        self._add(layer, weight=weights.weight, bias=weights.bias)
+        self.channels = weights.outputs
+        layer = Conv(layer_name(Conv, *self._place), channels=self.channels, bias=weights.bias is not None, **settings)
+        self._add(layer, **weights.tensors(*shape))
 
     def add_linear(self, weights: LayerWeights) -> None:
         """Add a linear layer, whose weight has a row or a filter for each output. The first covers the last map."""
-        inputs = prod(weights.weight.shape[1:])
+        inputs = weights.inputs
         kernel = 1 if self.is_flat else max(1, isqrt(inputs // self.channels))
         if inputs != self.channels * kernel**2:
             for other in self._linears:
-                if other.weight[:1].size == inputs:
+                if other.inputs == inputs:
                     raise two_heads_error(other.name, weights.name)
             if not self.is_flat and inputs > self.channels and inputs % self.channels == 0:
                 positions = inputs // self.channels
@@ -109,15 +134,12 @@ class ModelBuilder:
         self._linears.append(weights)
         self._place = [5 + len(self._linears)]
         self.channels = len(weights.weight)
-        layer = FullyConnected(layer_name(FullyConnected, *self._place), channels=self.channels, kernel=kernel)
-        self._add(layer, weight=weights.weight.reshape(-1, *shape), bias=weights.bias)
+        name = layer_name(FullyConnected, *self._place)
+        layer = FullyConnected(name, channels=self.channels, kernel=kernel, bias=weights.bias is not None)
+        self._add(layer, **weights.tensors(*shape))
 
     def add_norm(self, norm: NormWeights) -> None:
-        """Add a batch norm, whose tensors are each (channels,)."""
-        tensors = dict(zip(NORM_ROLES, norm.arrays, strict=True))
-        for role, array in tensors.items():
-            check_shape(f"the {role} of {norm.name}", array, (self.channels,))
-        self._add(BatchNorm(layer_name(BatchNorm, *self._place), epsilon=norm.epsilon), **tensors)
+        self._add(BatchNorm(layer_name(BatchNorm, *self._place), epsilon=norm.epsilon), **norm.tensors(self.channels))
 
     def add_relu(self) -> None:
         self._add(ReLU(layer_name(ReLU, *self._place)))
@@ -125,13 +147,13 @@ class ModelBuilder:
     def add_dropout(self, rate: float = 0.5) -> None:
         self._add(Dropout(layer_name(Dropout, *self._place), rate=rate))
 
-    def add_pool(self, kind: type[Pool], round_up: bool) -> None:
-        """Add a 2x2 pool with a stride of 2, which ends a block."""
-        self._add(kind(layer_name(kind, len(self._kernels)), round_up=round_up))
+    def add_pool(self, kind: type[Pool], round_up: bool, **window: int) -> None:
+        """Add a pool, which ends a block. Without another `window` it is 2x2, with a stride of 2."""
+        self._add(kind(layer_name(kind, len(self._kernels)), round_up=round_up, **window))
         self._kernels.append([])
 
-    def add_global_pool(self) -> None:
-        self._add(GlobalPool("average"))
+    def add_global_pool(self, kind: type[GlobalPool] = GlobalPool) -> None:
+        self._add(kind("average" if kind is GlobalPool else "maximum"))
         self._has_global_pool = True
 
     def add_trunk(self, convs: Sequence[LayerWeights], lengths: Sequence[int], pools: int, round_up: bool) -> None:
@@ -150,7 +172,7 @@ class ModelBuilder:
     def guess_trunk(self, convs: Sequence[LayerWeights], pools: int | None, round_up: bool) -> None:
         """Add a trunk whose blocks follow from the names, or else from the numbers of convolutions and of `pools`."""
         check_first_layer(convs)
-        by_width = [len(list(block)) for _, block in groupby(convs, lambda conv: conv.bias.shape)]
+        by_width = [len(list(block)) for _, block in groupby(convs, lambda conv: conv.outputs)]
         guesses = (*USUAL_BLOCKS, by_width)
         fitting = (blocks for blocks in guesses if sum(blocks) == len(convs) and len(blocks) == (pools or 5))
         if not (lengths := blocks_by_name([conv.name for conv in convs]) or next(fitting, [])):
@@ -162,7 +184,7 @@ class ModelBuilder:
 
     def add_head(self, linears: Sequence[LayerWeights], norms: Mapping[str, NormWeights] | None = None) -> None:
         """Add linear layers with ReLU and dropout between them. `norms` are by the name of the layer before each."""
-        lacks_output = len(linears) == 2 and linears[0].bias.shape == linears[1].bias.shape  # they are fc6 and fc7
+        lacks_output = len(linears) == 2 and linears[0].outputs == linears[1].outputs  # they are fc6 and fc7
         for linear in linears:
             self.add_linear(linear)
             if norms and linear.name in norms:
@@ -185,16 +207,17 @@ class ModelBuilder:
                 raise VGGError(f"the output layer, which should follow {self._linears[-1].name}, is missing")
             if len(head) < 3:  # the output layer is always fc8
                 layers[-1] = replace(head[-1], name="fc8")
-                tensors |= {f"fc8.{role}": tensors.pop(f"{head[-1].name}.{role}") for role in ("weight", "bias")}
+                tensors = {key.replace(f"{head[-1].name}.", "fc8."): array for key, array in tensors.items()}
             if not self._has_global_pool:
                 size = self._flattened_size(head[0].kernel, size, spec)
-        return make_model(Architecture(self._name(), tuple(layers), size or USUAL_SIZE), tensors, spec)
+        architecture = Architecture(self._name(), tuple(layers), size or USUAL_SIZE, in_channels=self.in_channels)
+        return make_model(architecture, tensors, spec)
 
     def map_side(self, side: int) -> int:
-        """Return what the pools so far leave of an image's side."""
+        """Return what the trunk so far leaves of an image's side."""
         for layer in self.layers:
-            if isinstance(layer, Pool):
-                side = (side + 1) // 2 if layer.round_up else side // 2
+            if isinstance(layer, Window) and not isinstance(layer, FullyConnected):
+                side = layer.output_side(side)
         return side
 
     def _flattened_size(self, kernel: int, size: int | None, spec: InputSpec) -> int:
@@ -203,7 +226,10 @@ class ModelBuilder:
         usual = kernel * 2 ** (len(self._kernels) - 1)
         if size:
             if self.map_side(size) != kernel:
-                raise VGGError(f"{first.name} does not fit images of {size} pixels: it fits those of {usual}")
+                raise VGGError(
+                    f"{first.name} does not fit images of {size} pixels: it fits those of {usual}, unless the layers "
+                    "are padded or pooled in another way than a VGG's"
+                )
         elif first.weight.ndim == 2 and spec is not conventions.ANY:
             shape = _guess_map_shape(first.weight, kernel**2)
             if shape == "oblong" or (shape == "unclear" and self.asks_if_unclear):
@@ -235,10 +261,14 @@ class ModelBuilder:
 
 def make_model(architecture: Architecture, tensors: Mapping[str, Floats], spec: InputSpec) -> Model:
     """Return a model that takes RGB, in float32. Batch norm's counters restart, and 1000 classes are ImageNet's."""
+    spec = conventions.for_channels(spec, architecture.in_channels)
+    first = architecture.layers[0]
+    if spec.bgr and not (isinstance(first, Conv) and first.groups == 1):
+        raise VGGError(f"BGR can be read only by a first convolution that sees all three colours, unlike {first.name}")
     counters = (key for key, shape in architecture.tensor_shapes.items() if not shape)
     arrays: dict[str, Any] = {key: np.zeros((), np.int64) for key in counters}
     for key, array in tensors.items():
-        reads_bgr = spec.bgr and key.startswith("conv1_1.") and array.ndim == 4
+        reads_bgr = spec.bgr and key.startswith(f"{first.name}.") and array.ndim == 4
         arrays[key] = np.ascontiguousarray(array[:, ::-1] if reads_bgr else array, np.float32)
     labels = imagenet_labels() if architecture.head and architecture.class_count == 1000 else ()
     # The usual crop of 224 from 256 is ImageNet's custom. Other classifiers are tested at their training size.
@@ -261,9 +291,12 @@ def blocks_by_name(convs: Sequence[str]) -> list[int]:
     return lengths
 
 
-def check_first_layer(layers: Sequence[LayerWeights | NormWeights]) -> None:
-    """Refuse a first layer that has no ReLU after it, since one would be put there."""
-    if layers and isinstance(first := layers[0], LayerWeights) and first.weight.shape == (3, 3, 1, 1):
+def check_first_layer(layers: Sequence[LayerWeights]) -> None:
+    """Refuse a first layer that no VGG has, since what a VGG has after it would be put there."""
+    first = layers[0] if layers else None
+    if first and first.weight.ndim == 4 and (channels := first.weight.shape[1]) != 3:
+        raise VGGError(f"it takes {channels}-channel images, unlike a VGG, and does not record its padding: {SAVE_ALL}")
+    if first and first.weight.shape == (3, 3, 1, 1):
         raise VGGError(
             f"its first layer, {first.name}, only converts colours, as in the normalised encoders of WCT and AdaIN, "
             "and the file does not record the padding and activations of such a network"

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vggnet.architecture import AveragePool, MaxPool
+from vggnet.architecture import AveragePool, Conv, GlobalMaxPool, GlobalPool, MaxPool
 from vggnet.errors import VGGError
 from vggnet.weights import conventions
 from vggnet.weights.conventions import InputSpec
@@ -23,22 +23,14 @@ ASSUMED = re.compile(r"functional|sequential|activation|re_?lu|softmax|\w+_(relu
 PREPROCESSING = re.compile(
     "rescaling|normalization|lambda|get_?item|stack|add|subtract|multiply|true_?divide|tf|slicing", re.IGNORECASE
 )
-BYTES, FRACTIONS = (conventions.NAMED[name].convention for name in ("0-255", "x/255"))
 MIN_MEAN, MIN_STD = 0.1, 0.03
 """Fractions of the full range. Layers made for 0-255 reach one of them, and those for [0, 1] stay far below both."""
 TRANSPOSE_ROWS = 64
 """Transposing fc6 in strips keeps it in cache."""
 POOLS = {"MaxPooling2D": MaxPool, "AveragePooling2D": AveragePool}
-HALVING = {"pool_size": [2, 2], "strides": [2, 2]}
-REQUIRED_SETTINGS: dict[str, dict[str, Any]] = {
-    "Conv2D": {"strides": [1, 1], "dilation_rate": [1, 1], "padding": "same", "groups": 1, "use_bias": True},
-    "MaxPooling2D": HALVING,
-    "AveragePooling2D": HALVING | {"padding": "valid"},
-    "Dense": {"use_bias": True},
-    "BatchNormalization": {"center": True, "scale": True},
-    "ReLU": {"max_value": None, "negative_slope": 0, "threshold": 0},
-}
-"""The settings that each class has in a VGG."""
+GLOBAL_POOLS = {"GlobalAveragePooling2D": GlobalPool, "GlobalMaxPooling2D": GlobalMaxPool}
+REQUIRED_SETTINGS: dict[str, dict[str, Any]] = {"ReLU": {"max_value": None, "negative_slope": 0, "threshold": 0}}
+"""The settings that vggnet's layer of that class always has."""
 
 
 class KerasLayer(NamedTuple):
@@ -53,19 +45,28 @@ class KerasLayer(NamedTuple):
 
 def from_whole_model(layers: Sequence[KerasLayer], stated: InputSpec | None) -> Model:
     """Return the model, from a file that records every layer and its settings."""
-    before = list(takewhile(lambda layer: layer.kind != "Conv2D", layers))
-    builder = ModelBuilder()
-    is_map = True  # until it is flattened or averaged
-    height, width = _input_size(layers[: len(before) + 1])
-    builder.size = min(height, width) or None
-    for layer in _without_softmax(layers)[len(before) :]:
+    before = list(takewhile(lambda layer: layer.kind not in ("Conv2D", "ZeroPadding2D"), layers))
+    first = next((layer for layer in layers if layer.kind == "Conv2D"), None)
+    if not first:
+        raise VGGError("it has no Conv2D layer, so it is not a VGG")
+    for layer in before:
+        if not (NO_OP.match(layer.kind) or PREPROCESSING.match(layer.kind)):
+            raise _unsupported_layer(layer)
+    builder = ModelBuilder(_conv_weights(first).weight.shape[1] * first.settings.get("groups", 1))
+    image = _input_size(layers[: len(before) + 1])
+    builder.size = min(image) or None
+    if not builder.size and stated and stated.size:
+        image = stated.size, stated.size
+    is_map = True  # until it is flattened or pooled to one position
+    for layer in _join_neighbours(_without_softmax(layers[len(before) :])):
         for setting, value in {"data_format": "channels_last", **REQUIRED_SETTINGS.get(layer.kind, {})}.items():
             if (actual := layer.settings.get(setting, value)) != value:
                 raise VGGError(f"its layer {layer.name} has {setting}={actual!r}, where a VGG has {value!r}")
-        if is_map and layer.kind == "Flatten" and builder.map_side(height) != builder.map_side(width):
-            raise VGGError(f"its head reads the oblong map of a {width}x{height} image: {ONLY_SQUARE}")
-        is_map = is_map and layer.kind not in ("Flatten", "GlobalAveragePooling2D")
-        _add_layer(builder, layer, is_map)
+        sides = {builder.map_side(side) for side in image} if all(image) else set()
+        if is_map and layer.kind == "Flatten" and len(sides) > 1:
+            raise VGGError(f"its head reads the oblong map of a {image[1]}x{image[0]} image: {ONLY_SQUARE}")
+        is_map = is_map and layer.kind not in ("Flatten", *GLOBAL_POOLS)
+        _add_layer(builder, layer, is_map, sides)
         if (activation := _activation(layer)) == "relu":
             builder.add_relu()
         elif activation != "linear":
@@ -92,6 +93,8 @@ def from_weights_alone(layers: Mapping[str, KerasLayer], in_order: bool, stated:
             raise VGGError(f"it does not record what {layer.name} does: {SAVE_ALL}")
     if not in_order and any(len({path.rpartition("/")[0] for path in paths}) > 1 for paths in (convs, denses)):
         raise VGGError(f"it does not record the order of its layers: {SAVE_ALL}")
+    if any(len(layers[path].arrays) == 1 for path in convs):
+        raise VGGError(f"a convolution's bias is missing, and it does not record whether there was one: {SAVE_ALL}")
     weights = [_conv_weights(layers[path]) for path in convs]
     builder = ModelBuilder()
     builder.asks_if_unclear = True  # Keras's users often resize to an oblong
@@ -110,10 +113,10 @@ def from_weights_alone(layers: Mapping[str, KerasLayer], in_order: bool, stated:
 def _build(builder: ModelBuilder, before: Sequence[KerasLayer], stated: InputSpec | None) -> Model:
     """Return the model, with the input that the layers `before` its first convolution record, or the stated one."""
     preprocessing = [layer for layer in before if not NO_OP.match(layer.kind)]
-    for layer in preprocessing:
-        if not PREPROCESSING.match(layer.kind):
-            raise _unsupported_layer(layer)
-    if recorded := _recorded_convention(preprocessing):
+    as_bytes, as_fractions = (
+        conventions.for_channels(conventions.NAMED[name], builder.in_channels).convention for name in ("0-255", "x/255")
+    )
+    if recorded := _recorded_convention(as_bytes, preprocessing):
         spec = InputSpec(recorded, size=stated.size if stated else None)
         # No layer records the order in which it was given the channels.
         return conventions.check_agrees(
@@ -121,7 +124,7 @@ def _build(builder: ModelBuilder, before: Sequence[KerasLayer], stated: InputSpe
         )
     if not preprocessing:
         return builder.build(stated)
-    name, is_readable = preprocessing[0].name, _after_layers(BYTES, preprocessing) is not None
+    name, is_readable = preprocessing[0].name, _after_layers(as_bytes, preprocessing) is not None
     if not stated:
         builder.build(conventions.ANY)  # a fault in the layers comes before the question
         if is_readable:
@@ -131,7 +134,8 @@ def _build(builder: ModelBuilder, before: Sequence[KerasLayer], stated: InputSpe
             "starts at its first convolution"
         )
     # The answer may already describe the layers' output. Otherwise it is their input.
-    outputs = (_after_layers(plain, preprocessing) for plain in (BYTES, FRACTIONS))
+    stated = conventions.for_channels(stated, builder.in_channels)
+    outputs = (_after_layers(plain, preprocessing) for plain in (as_bytes, as_fractions))
     if is_readable and not any(output and conventions.are_close(output, stated.convention) for output in outputs):
         given = conventions.as_bgr(stated) if stated.bgr else stated  # with its numbers in the layers' order
         spec = given._replace(convention=_after_layers(given.convention, preprocessing) or given.convention)
@@ -143,58 +147,155 @@ def _after_layers(convention: Convention, layers: Sequence[KerasLayer]) -> Conve
     """Return the normalisation of an input that has gone through these layers, or None if one is not recorded."""
     mean, std = np.array(convention.mean), np.array(convention.std)
     for layer in layers:
-        if (step := _mean_and_std(layer)) is None:
+        if (step := _mean_and_std(layer, len(mean))) is None:
             return None
         mean, std = mean + step[0] * std, std * step[1]
     return Convention(tuple(mean.tolist()), tuple(std.tolist()))
 
 
-def _recorded_convention(layers: Sequence[KerasLayer]) -> Convention | None:
+def _recorded_convention(as_bytes: Convention, layers: Sequence[KerasLayer]) -> Convention | None:
     """Return the normalisation that these layers apply, if it is recorded and shows that they take 0-255."""
-    if not (result := _after_layers(BYTES, layers)):
+    if not (result := _after_layers(as_bytes, layers)):
         return None
     takes_bytes = min(result.mean) > MIN_MEAN or min(result.std) > MIN_STD
     is_plausible = min(result.mean) >= 0 and max(result.mean) <= 1 and min(result.std) > 0 and max(result.std) <= 2
     return result if takes_bytes and is_plausible else None
 
 
-def _mean_and_std(layer: KerasLayer) -> tuple[Any, Any] | None:
+def _mean_and_std(layer: KerasLayer, channels: int) -> tuple[Any, Any] | None:
     """Return what the layer subtracts and then divides by, or None if that is not known."""
     settings = layer.settings
     if layer.kind == "Rescaling":
-        scale, offset = _per_channel(settings["scale"]), _per_channel(settings.get("offset", 0))
+        scale, offset = _per_channel(settings["scale"], channels), _per_channel(settings.get("offset", 0), channels)
         if scale is not None and offset is not None and scale.all():
             return -offset / scale, 1 / scale
     elif layer.kind == "Normalization" and not settings.get("invert") and settings["axis"] in ([-1], [3], [], None):
-        mean, variance = map(_per_channel, layer.arrays[:2] or (settings["mean"], settings["variance"]))
+        statistics = layer.arrays[:2] or (settings["mean"], settings["variance"])
+        mean, variance = (_per_channel(values, channels) for values in statistics)
         if mean is not None and variance is not None and variance.min() > 0:
             return mean, np.sqrt(variance)
     return None
 
 
-def _per_channel(setting: object) -> Any:
-    """Return one number or three as an array, and None for anything else."""
+def _per_channel(setting: object, channels: int) -> Any:
+    """Return one number, or one for each channel, as an array, and None for anything else."""
     values = np.ravel(np.asarray(setting))
-    return values.astype(float) if values.dtype.kind in "fi" and values.size in (1, 3) else None
+    return values.astype(float) if values.dtype.kind in "fi" and values.size in (1, channels) else None
 
 
-def _add_layer(builder: ModelBuilder, layer: KerasLayer, is_map: bool) -> None:
-    """Add a layer without its activation, or refuse one that a VGG does not have."""
+def _add_layer(builder: ModelBuilder, layer: KerasLayer, is_map: bool, sides: set[int]) -> None:
+    """Add a layer without its activation, or refuse one that vggnet lacks. `sides` are its input's, if known."""
     match layer.kind:
         case "Conv2D":
-            builder.add_conv(_conv_weights(layer))
+            builder.add_conv(_conv_weights(layer), **_conv_settings(layer, sides))
         case "Dense" if not is_map:
             builder.add_linear(_dense_weights(layer, 0 if builder.is_flat else builder.channels))
         case "BatchNormalization":
-            builder.add_norm(NormWeights(layer.name, _arrays(layer, 4), layer.settings["epsilon"]))
-        case "MaxPooling2D" | "AveragePooling2D":
-            builder.add_pool(POOLS[layer.kind], round_up=layer.settings["padding"] == "same")
-        case "GlobalAveragePooling2D":
-            builder.add_global_pool()
+            if (axis := layer.settings.get("axis", -1)) not in (-1, [-1], 3, [3]) and (is_map or axis not in (1, [1])):
+                raise VGGError(f"its layer {layer.name} normalises along the axis {axis}, which is not the channels'")
+            builder.add_norm(_norm_weights(layer))
+        case kind if kind in POOLS:
+            builder.add_pool(POOLS[kind], **_pool_settings(layer, sides))
+        case kind if kind in GLOBAL_POOLS:
+            builder.add_global_pool(GLOBAL_POOLS[kind])
         case "Dropout":
             builder.add_dropout(layer.settings["rate"])
         case kind if kind not in ("Activation", "ReLU") and not NO_OP.match(kind):
             raise _unsupported_layer(layer)
+
+
+def _conv_settings(layer: KerasLayer, sides: set[int]) -> dict[str, int]:
+    """Return a Conv2D's settings as a `Conv` has them, with the zeros of any ZeroPadding2D before it."""
+    kernel, stride, dilation = (_square(layer, name) for name in ("kernel_size", "strides", "dilation_rate"))
+    start, end = _padding(layer, Conv("conv", channels=1, kernel=kernel, stride=stride, dilation=dilation), sides)
+    (top, bottom), columns = layer.settings.get("zeros", [[0, 0], [0, 0]])
+    if [top, bottom] != columns or top + start > bottom + end:
+        raise VGGError(
+            f"the zeros before its layer {layer.name} are {[[top, bottom], columns]}, and vggnet pads rows and columns "
+            "alike, and no more at their start than at their end"
+        )
+    if top + bottom and stride > 1 and layer.settings["padding"] == "same":
+        raise VGGError(f"its layer {layer.name} has a stride and is padded twice, which is not supported")
+    window = {"kernel": kernel, "stride": stride, "dilation": dilation, "groups": layer.settings.get("groups", 1)}
+    return window | {"padding": top + start, "extra_padding": bottom + end - top - start}
+
+
+def _pool_settings(layer: KerasLayer, sides: set[int]) -> dict[str, Any]:
+    """Return a pool's settings as a `Pool` has them."""
+    window = {"kernel": _square(layer, "pool_size"), "stride": _square(layer, "strides")}
+    if layer.settings["padding"] == "valid":
+        return window | {"round_up": False}
+    is_max = POOLS[layer.kind] is MaxPool
+    if is_max and window == {"kernel": 2, "stride": 2}:  # only its last window can be padded, whatever the size
+        return window | {"round_up": True}
+    start, end = _padding(layer, Conv("pool", channels=1, kernel=window["kernel"], stride=window["stride"]), sides)
+    if end and not is_max:
+        raise VGGError(f"its layer {layer.name} leaves its padding out of the average, and vggnet's pool counts it")
+    if end > start and window["stride"] == 1:
+        raise VGGError(f"its layer {layer.name} is padded more at one end, which vggnet's pool needs a stride for")
+    return window | {"padding": start, "round_up": end > start}
+
+
+def _padding(layer: KerasLayer, window: Conv, sides: set[int]) -> tuple[int, int]:
+    """Return the padding at the start and the end of an axis. With a stride, "same" depends on the input's side."""
+    if layer.settings["padding"] == "valid":
+        return 0, 0
+    padded, *others = {window.padded_to_same(side) for side in sides or range(window.stride)}
+    if others:
+        cause = f"how its layer {layer.name} is padded depends on the image's size"
+        if sides:
+            raise VGGError(f"{cause}, and differs between the sides of its oblong input")
+        raise VGGError(f"{cause}, which is not recorded: add it to the convention, as in --convention x/255@224")
+    return padded.padding, padded.padding + padded.extra_padding
+
+
+def _square(layer: KerasLayer, setting: str) -> int:
+    """Return a setting that must be the same for rows and columns."""
+    rows, columns = layer.settings.get(setting, (1, 1))
+    if rows != columns:
+        raise VGGError(f"its layer {layer.name} has {setting}={[rows, columns]}, and only square ones are supported")
+    return int(rows)
+
+
+def _join_neighbours(layers: Sequence[KerasLayer]) -> list[KerasLayer]:
+    """Return the layers without those that vggnet has only as a part of their neighbour."""
+    joined: list[KerasLayer] = []
+    for layer in layers:
+        if layer.kind == "Conv2D" and joined and joined[-1].kind == "ZeroPadding2D":
+            layer = layer._replace(settings={**layer.settings, "zeros": joined.pop().settings["padding"]})
+        elif layer.kind == "Dense" and (norm := _norm_of_positions(joined)):
+            joined = [one for one in joined if one is not norm]
+            layer = _with_norm(layer, norm, comes_first=True)
+        joined.append(layer)
+    if len(joined) > 1 and joined[-1].kind == "BatchNormalization":  # the scores must come from the output layer
+        dense, norm = joined[-2:]
+        if dense.kind == "Dense" and _activation(dense) == "linear":
+            joined[-2:] = [_with_norm(dense, norm, comes_first=False)]
+    return joined
+
+
+def _norm_of_positions(layers: Sequence[KerasLayer]) -> KerasLayer | None:
+    """Return a last batch norm on a flattened map. It has numbers for each position, and ours only for each channel."""
+    active = [layer for layer in layers if layer.kind == "Flatten" or not NO_OP.match(layer.kind)]
+    if [layer.kind for layer in active[-2:]] != ["Flatten", "BatchNormalization"]:
+        return None
+    *_, channels, features = (layer.arrays[0].shape[-1] for layer in active if layer.arrays)
+    return active[-1] if features != channels else None
+
+
+def _with_norm(dense: KerasLayer, norm: KerasLayer, comes_first: bool) -> KerasLayer:
+    """Return the Dense layer that also does the work of a batch norm before or after it."""
+    weights = _norm_weights(norm)
+    gain, offset, mean, variance = (array.astype(float) for array in weights.arrays)
+    scale = gain / np.sqrt(variance + weights.epsilon)
+    shift = offset - mean * scale
+    kernel, bias = _kernel_and_bias(dense)
+    bias = np.zeros(kernel.shape[1], np.float32) if bias is None else bias
+    if comes_first:
+        arrays = [kernel * scale[:, None].astype(np.float32), bias + shift @ kernel]
+    else:
+        arrays = [kernel * scale, bias * scale + shift]
+    return dense._replace(arrays=arrays, settings={**dense.settings, "use_bias": True})
 
 
 def _unsupported_layer(layer: KerasLayer) -> VGGError:
@@ -235,7 +336,7 @@ def _input_size(first: Sequence[KerasLayer]) -> tuple[int, int]:
 
 def _conv_weights(layer: KerasLayer) -> LayerWeights:
     """Return a Conv2D's tensors, whose kernel Keras stores as (height, width, inputs, outputs)."""
-    kernel, bias = _arrays(layer, 2)
+    kernel, bias = _kernel_and_bias(layer)
     return LayerWeights(layer.name, kernel.transpose(3, 2, 0, 1), bias)
 
 
@@ -244,7 +345,7 @@ def _dense_weights(layer: KerasLayer, channels: int) -> LayerWeights:
 
     With `channels` above 0 it reads a map, which Keras flattens by row, column and channel, and we by channel first.
     """
-    kernel, bias = _arrays(layer, 2)
+    kernel, bias = _kernel_and_bias(layer)
     if kernel.ndim != 2 or not kernel.size:
         return LayerWeights(layer.name, kernel, bias)  # to be refused for its shape
     positions = len(kernel) // channels if channels and len(kernel) % channels == 0 else 1
@@ -254,6 +355,20 @@ def _dense_weights(layer: KerasLayer, channels: int) -> LayerWeights:
     for start in range(0, rows.shape[1], step):
         weight[:, start : start + step] = rows[:, start : start + step].T
     return LayerWeights(layer.name, weight.reshape(len(weight), -1), bias)
+
+
+def _kernel_and_bias(layer: KerasLayer) -> tuple[Floats, Floats | None]:
+    kernel, *bias = _arrays(layer, 1 + layer.settings.get("use_bias", True))
+    return kernel, bias[0] if bias else None
+
+
+def _norm_weights(layer: KerasLayer) -> NormWeights:
+    """Return a batch norm's tensors, with ones and zeros for a scale and a shift that it goes without."""
+    has_scale, has_shift = layer.settings.get("scale", True), layer.settings.get("center", True)
+    *trained, mean, variance = _arrays(layer, 2 + has_scale + has_shift)
+    scale = trained[0] if has_scale else np.ones_like(mean)
+    shift = trained[-1] if has_shift else np.zeros_like(mean)
+    return NormWeights(layer.name, [scale, shift, mean, variance], layer.settings["epsilon"])
 
 
 def _arrays(layer: KerasLayer, count: int) -> Sequence[Floats]:
