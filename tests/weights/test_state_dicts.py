@@ -118,7 +118,9 @@ def test_a_checkpoint_opens_with_its_bystanders_and_can_then_be_overwritten(tmp_
     net = vggnet.load(path, convention="torchvision")
     torch.save(net.state_dict(), path)
     assert relative_error(net(X), theirs(normalize(X, MEAN, STD))) < 1e-5
-    refused(path, "vgg_conv.pth use the model vgg19_oxford.*vggnet.save")
+    refused(path, "a network of ours.*vggnet.save")
+    ours = vggnet.load(path, architecture=net.architecture, convention="torchvision")
+    assert torch.equal(ours(X), net(X))
 
 
 def test_a_single_score_is_not_passed_off_as_a_certain_class(saved):
@@ -162,12 +164,12 @@ def without(state, start):
         (lambda state: state | {"features.5.weight": torch.ones(())}, r"weight of features.5 has shape \(\)"),
         (lambda state: state | {"classifier.3.weight": torch.ones(())}, r"weight of classifier.3 has shape \(\)"),
         (lambda state: state | {"features.5.bias": torch.ones(8, dtype=torch.int8)}, "quantised"),
-        (lambda state: nn.ModuleDict({"conv1": nn.Conv2d(3, 4, 7)}).state_dict(), "neither a VGG's.*conv1.weight"),
+        (lambda state: nn.ModuleDict({"conv1": nn.Conv2d(3, 4, 7)}).state_dict(), "conv1.* no known layout"),
         (lambda state: state | {"features.0.weight": torch.ones(4, 3, 11, 11)}, "as in AlexNet"),
         (lambda _: without(narrow_vgg(batch_norm=True).state_dict(), "features.1."), "after features.0 is missing"),
         (lambda _: narrow_vgg([4, "M"] * 6).state_dict(), "more layers without tensors"),
         (
-            lambda _: nn.Sequential(nn.Conv2d(3, 3, 1), nn.ReflectionPad2d(1), nn.Conv2d(3, 4, 3)).state_dict(),
+            lambda _: nn.Sequential(nn.Conv2d(3, 3, 1), nn.Conv2d(3, 4, 3)).state_dict(),
             "colours",
         ),
         (lambda state: {"student": state, "teacher": state}, "several state dicts.*student"),

@@ -142,7 +142,7 @@ def rewritten(source, path, change):
         (lambda good, path: path.mkdir(), "is a folder"),
         (lambda good, path: path.touch(), "empty"),
         (lambda good, path: path.write_bytes(good.read_bytes()[:-1]), "cut short"),
-        (lambda good, path: save_file({"a": torch.ones(1)}, path), "neither a VGG's nor"),
+        (lambda good, path: save_file({"a": torch.ones(1)}, path), "no 2D convolution"),
         (lambda good, path: rewritten(good, path, lambda t, d: t.pop("fc7.bias")), "fc7.bias is missing"),
         (lambda good, path: rewritten(good, path, lambda t, d: t.update({"fc8.bias": torch.ones(1)})), "shape"),
         (lambda good, path: rewritten(good, path, lambda t, d: d.update(version=99)), "upgrade"),

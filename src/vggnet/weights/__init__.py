@@ -1,10 +1,12 @@
 """A `Model` is an architecture with its weights. `open_model` gets one by name (`hub`) or from a file (`formats`)."""
 
 import os
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
-from vggnet.architecture import Architecture, canonical_name
+from vggnet.architecture import Architecture, canonical_name, resolve
 from vggnet.errors import VGGError
 from vggnet.weights import conventions, hub
 from vggnet.weights.formats import detect
@@ -23,27 +25,71 @@ class HoldsModel(Protocol):
         """Return the model as it is now."""
 
 
-def open_model(source: Source | HoldsModel, convention: str | None = None) -> Model:
+def open_model(
+    source: Source | HoldsModel,
+    convention: str | None = None,
+    *,
+    architecture: Source | Architecture | None = None,
+    labels: Source | Iterable[str] | None = None,
+) -> Model:
     """Return the model for a pretrained name, a file of ours or of another library, or a network as it is now.
 
-    `convention` names the input that the weights take. Of the hub's weights, no tensor is read until it is used.
+    `convention` names the input that the weights take, and `architecture` gives a state dict's layers. `labels` are
+    the classes' names, or a text file with one on each line. Of the hub's weights, no tensor is read until it is used.
 
     >>> open_model("vgg16").tensors["conv1_1.weight"][0, 0, 0].astype(float).round(3).tolist()
     [-0.554, 0.143, 0.529]
     """
     stated = None if convention is None else conventions.parse(convention)
     if isinstance(source, HoldsModel):
-        return conventions.check_agrees(source.to_model(), stated, "the network")
-    if isinstance(source, str) and (name := canonical_name(source)):
-        return conventions.check_agrees(hub.read(name), stated, source)
-    return detect.read(_file_path(source), stated)
+        _refuse_architecture(architecture, "the network")
+        model = conventions.check_agrees(source.to_model(), stated, "the network")
+    elif isinstance(source, str) and (name := canonical_name(source)):
+        _refuse_architecture(architecture, source)
+        model = conventions.check_agrees(hub.read(name), stated, source)
+    else:
+        model = detect.read(_file_path(source), stated, architecture=_resolved(architecture))
+    return model if labels is None else _with_labels(model, labels)
 
 
-def open_architecture(source: Source | HoldsModel) -> Architecture:
+def open_architecture(
+    source: Source | HoldsModel, convention: str | None = None, architecture: Source | Architecture | None = None
+) -> Architecture:
     """Return the architecture of a network or a file, even one whose input convention is unknown."""
     if isinstance(source, HoldsModel):
         return source.to_model().architecture
-    return detect.read(_file_path(source), conventions.ANY, mapped=True).architecture  # the mapping ends with this call
+    stated = conventions.ANY if convention is None else conventions.parse(convention)
+    # The mapping ends with this call.
+    return detect.read(_file_path(source), stated, mapped=True, architecture=_resolved(architecture)).architecture
+
+
+def _resolved(architecture: Source | Architecture | None) -> Architecture | None:
+    return None if architecture is None else resolve(architecture)
+
+
+def _refuse_architecture(architecture: object, subject: str) -> None:
+    if architecture is not None:
+        raise VGGError(f"{subject} has its own layers, and {detect.ONLY_STATE_DICTS}")
+
+
+def _with_labels(model: Model, labels: Source | Iterable[str]) -> Model:
+    """Return the model with these names for its classes, in the order of its scores."""
+    if not model.architecture.head:
+        raise VGGError(f"this {model.architecture.name} is a trunk, and has no classes to name")
+    names = _read_lines(Path(labels).expanduser()) if isinstance(labels, str | os.PathLike) else list(map(str, labels))
+    if len(names) != model.architecture.class_count:
+        raise VGGError(f"there are {len(names)} labels for {model.architecture.class_count} classes")
+    return replace(model, labels=tuple(map(Label, names)))
+
+
+def _read_lines(path: Path) -> list[str]:
+    try:
+        return [line.strip() for line in path.read_text("utf-8-sig").splitlines() if line.strip()]
+    except (OSError, UnicodeError) as error:
+        cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8"
+        raise VGGError(
+            f"cannot read the labels in {path} ({cause}): give a text file with a name on each line"
+        ) from error
 
 
 def _file_path(source: Source) -> Path:

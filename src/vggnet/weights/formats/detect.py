@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from zipfile import BadZipFile, ZipFile
 
+from vggnet.architecture import Architecture
 from vggnet.errors import VGGError
 from vggnet.utils.text import count_and_examples, printable
 from vggnet.weights.conventions import InputSpec, check_agrees
@@ -14,9 +15,11 @@ from vggnet.weights.formats import caffe, keras, native, pytorch
 from vggnet.weights.formats.tensor_file import read_tensors
 from vggnet.weights.model import Model
 
-type Reader = Callable[[Path, InputSpec | None], Model]
+type Reader = Callable[..., Model]
+"""Takes a path and the stated input. A reader of state dicts also takes an architecture."""
 
 FIRST_BYTES = 512
+ONLY_STATE_DICTS = "an architecture can be given only for a PyTorch state dict: leave it out"
 NOT_WEIGHTS = {
     rb"\Z": "it is empty: fetch it again",
     rb"(\xef\xbb\xbf)?\s*<": "it is a web page, saved in place of the download: fetch it again",
@@ -30,16 +33,21 @@ NOT_WEIGHTS = {
 """How the files start that are often mistaken for weights, and what to say about each."""
 
 
-def read(path: Path, stated: InputSpec | None, mapped: bool = False) -> Model:
+def read(path: Path, stated: InputSpec | None, mapped: bool = False, architecture: Architecture | None = None) -> Model:
     """Return the model in a file of any format. `stated` is the input that the user says it takes.
 
-    A safetensors file may be `mapped` into memory, if nobody rewrites it while it is in use.
+    A safetensors file may be `mapped` into memory, if nobody rewrites it while it is in use. Only a state dict takes
+    an `architecture`.
     """
     what = str(path)
     try:
         description, reader = _identify(path, mapped)
         what += f", {description}"
-        return reader(path, stated)
+        if not architecture:
+            return reader(path, stated)
+        if reader is pytorch.read or isinstance(reader, partial):
+            return reader(path, stated, architecture=architecture)
+        raise VGGError(ONLY_STATE_DICTS)
     except VGGError as error:
         raise VGGError(f"cannot use {what}: {error}") from error
     except BadZipFile as error:
@@ -99,9 +107,13 @@ def _identify_tar(path: Path) -> tuple[str, Reader]:
     return "an early PyTorch file", pytorch.read
 
 
-def _read_safetensors(path: Path, stated: InputSpec | None, mapped: bool) -> Model:
+def _read_safetensors(
+    path: Path, stated: InputSpec | None, mapped: bool, architecture: Architecture | None = None
+) -> Model:
     """Return the model in one of our own files, or in a state dict."""
     tensors, metadata = read_tensors(path, mapped)
     if native.METADATA_KEY in metadata:
+        if architecture:
+            raise VGGError(ONLY_STATE_DICTS)
         return check_agrees(native.from_tensors(tensors, metadata), stated)
-    return pytorch.from_state_dict(tensors, stated)
+    return pytorch.from_state_dict(tensors, stated, architecture)

@@ -53,6 +53,13 @@ TIMM = KeyScheme(
 )
 
 
+def without_holder(tensors: Mapping[str, Floats]) -> dict[str, Floats]:
+    """Return the tensors without the name of a module, such as `backbone`, that holds the stem and not the head."""
+    matches = (re.match(rf"((?:\w+\.)*?)({OFFICIAL.stem}|{TIMM.stem})\.", key) for key in tensors)
+    holder = next((match[1] for match in matches if match), "")
+    return {key.removeprefix(holder): array for key, array in tensors.items()}
+
+
 def find_scheme(tensors: Mapping[str, Floats]) -> KeyScheme | None:
     """Return the scheme of these keys, or None unless they are a RepVGG's."""
     for scheme in (OFFICIAL, TIMM):
