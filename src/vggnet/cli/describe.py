@@ -16,6 +16,7 @@ from vggnet.utils.files import PLOT_FORMATS
 
 if TYPE_CHECKING:
     from vggnet.analysis.text import Report
+    from vggnet.architecture import Architecture
 
 
 class PlotView(StrEnum):
@@ -28,7 +29,7 @@ class PlotView(StrEnum):
 
 # The options that each report can use, beside --json. Any other would be ignored, so it is refused.
 CHANGE_OPTIONS = {"blocks", "width", "kernel", "batch_norm", "fused", "classes", "hidden", "train_size"}
-MODEL_OPTIONS = {"model", "size", "trunk", *CHANGE_OPTIONS}
+MODEL_OPTIONS = {"model", "convention", "architecture", "size", "trunk", *CHANGE_OPTIONS}
 COST_OPTIONS = {*MODEL_OPTIONS, "batch", "dtype", "save", "overwrite"}
 REPORT_OPTIONS = {
     "small_filters": {"kernel"},
@@ -77,6 +78,9 @@ def describe(
     ] = None,
     layer: Annotated[list[str] | None, Option(metavar="NAME", help="A layer for --effective; repeatable.")] = None,
     convention: Convention = None,
+    architecture: Annotated[
+        str | None, Option(metavar="FILE", help="The layers of a state dict whose layout is not known, as .json.")
+    ] = None,
     pixel_range: PixelRange = None,
     device: Device = None,
     plot: Annotated[Path | None, Option(metavar="FILE", help="Draw a plot: .png, .svg or .pdf.")] = None,
@@ -105,7 +109,7 @@ def describe(
     if blocks is not None:
         changes["blocks"] = numbers("blocks", blocks, int)
     sides = None if size is None else _parse_size(size)
-    description = analysis.describe(model, size=sides, head=not trunk, **changes)
+    description = analysis.describe(_subject(model, convention, architecture), size=sides, head=not trunk, **changes)
     if family:
         return _show_report(
             analysis.family(description) if MODEL_OPTIONS & passed.keys() else analysis.family(), as_json
@@ -121,6 +125,18 @@ def describe(
     if save:
         file_format.write(description.architecture, save)
     return show(description.table(memory=True)) if memory and not as_json else _show_report(report, as_json)
+
+
+def _subject(model: str, convention: str | None, architecture: str | None) -> str | Architecture:
+    """Return what to describe. Another library's file may need these two options before its layers are known."""
+    if convention is None and architecture is None:
+        return model
+    if Path(model).suffix.lower() == ".json" or not Path(model).expanduser().is_file():
+        option = "--convention" if architecture is None else "--architecture"
+        raise VGGError(f"{option} is for a file of weights, and {model} is not one")
+    from vggnet.weights import open_architecture
+
+    return open_architecture(model, convention, architecture)
 
 
 def _show_effective_fields(

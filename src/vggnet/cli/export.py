@@ -14,6 +14,12 @@ def export(
     model: Annotated[str, typer.Argument(metavar="NAME|FILE", help="A pretrained name, or any file of weights.")],
     out: Annotated[Path, typer.Option(metavar="FILE", help=".onnx, .pth for torchvision, or our own .safetensors.")],
     convention: options.Convention = None,
+    architecture: Annotated[
+        str | None, typer.Option(metavar="FILE", help="The layers of a state dict whose layout is not known, as .json.")
+    ] = None,
+    labels: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Name the classes: a text file with one name on each line.")
+    ] = None,
     keep_normalisation: Annotated[
         bool, typer.Option("--keep-normalisation", help="For .pth: keep the model's own mean and deviation.")
     ] = False,
@@ -23,7 +29,15 @@ def export(
     from vggnet.weights.export import WRITERS, export
 
     check_output(out, overwrite, *WRITERS)
-    written = export(model, out, convention=convention, keep_normalisation=keep_normalisation, overwrite=overwrite)
+    written = export(
+        model,
+        out,
+        convention=convention,
+        architecture=architecture,
+        labels=labels,
+        keep_normalisation=keep_normalisation,
+        overwrite=overwrite,
+    )
     show(f"{printable(out)}: {printable(written.architecture.name)}")
     if keep_normalisation:
         show(f"It takes Normalize(mean={written.convention.mean}, std={written.convention.std}).")
