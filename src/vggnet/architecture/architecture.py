@@ -13,6 +13,7 @@ from vggnet.architecture.layers import (
     KIND_NAMES,
     KINDS,
     MAX_NUMBER,
+    BatchNorm,
     BranchedConv,
     Conv,
     Dropout,
@@ -20,6 +21,7 @@ from vggnet.architecture.layers import (
     GlobalPool,
     Layer,
     Pool,
+    ReLU,
     Shape,
     Window,
     require_whole,
@@ -87,7 +89,7 @@ class Architecture:
     @cached_property
     def head(self) -> tuple[Layer, ...]:
         """The layers from the first fully connected one on, or from a global pool that feeds it. A trunk has none."""
-        layers = [layer for layer in self.layers if not isinstance(layer, Dropout)]
+        layers = [layer for layer in self.layers if not isinstance(layer, Dropout | BatchNorm | ReLU)]
         for layer, following in pairwise([*layers, None]):
             if layer and isinstance(following if isinstance(layer, GlobalPool) else layer, FullyConnected):
                 return self.layers[self.index(layer.name) :]
@@ -232,8 +234,9 @@ class Architecture:
         message += f", which needs at least {side}x{side}"
         for layer, input_shape, _, _ in walk(layers, shape):
             if isinstance(layer, Window) and min(input_shape[1:]) < layer.smallest_input(1):
-                window = f"{layer.extent}x{layer.extent}"
-                message += f": {layer.name}'s {window} window gets {input_shape.height}x{input_shape.width}"
+                fits = min(input_shape[1:]) + layer.total_padding >= layer.extent
+                part = "reflected padding" if fits else f"{layer.extent}x{layer.extent} window"
+                message += f": {layer.name}'s {part} gets {input_shape.height}x{input_shape.width}"
                 break
         raise VGGError(message)
 
@@ -270,8 +273,9 @@ def check_depth(count: int) -> None:
 
 
 def cover_input(layer: Window, before: Sequence[Layer], size: int) -> Window:
-    """Return `layer` with a kernel as large as its input: what the layers `before` it make of an image of `size`."""
+    """Return `layer` with a window as large as its input: what the layers `before` it make of an image of `size`."""
     image = Shape(3, size, size)
     Architecture.check_input(image, before)
     *_, last = walk([*before, layer], image)
-    return replace(layer, kernel=last.input.height)
+    dilation = layer.dilation if isinstance(layer, Conv) else 1
+    return replace(layer, kernel=(last.input.height - 1) // dilation + 1)

@@ -118,18 +118,36 @@ def _parse_layer(entry: dict[str, Any], before: list[Layer], size: int) -> Layer
     _check_keys(entry["name"], entry, keys)
     if "channels" in keys and "channels" not in entry:
         raise VGGError(f'{entry["name"]} needs "channels", the number of its filters')
-    if kind == "conv" and entry.get("padding") == "same":
-        *_, last = walk([*before, conv := Conv(**entry | {"padding": 0})], Shape(3, size, size))
-        return conv.padded_to_same(last.input.height)
+    if entry.get("padding") == "valid":
+        entry["padding"] = 0
+    if "padding" in keys and isinstance(entry.get("padding"), str):
+        return _padded_to_same(kind, entry, before, size)
     kernel, dilation = entry.get("kernel", 3), entry.get("dilation", 1)
     if kind in ("conv", "branched_conv") and isinstance(kernel, int) and isinstance(dilation, int):
-        entry.setdefault("padding", kernel // 2 * dilation)
+        entry.setdefault("padding", kernel // 2 * max(1, dilation))  # so that a bad dilation gets the blame
     if kind in ("max_pool", "average_pool"):
         entry.setdefault("stride", entry.get("kernel", 2))
     layer = KINDS[kind](**entry)
     if isinstance(layer, FullyConnected) and "kernel" not in entry:
         return cover_input(layer, before, size)
     return layer
+
+
+def _padded_to_same(kind: str, entry: dict[str, Any], before: list[Layer], size: int) -> Conv:
+    """Return the convolution whose padding is a word, which must be "same"."""
+    name, word = entry["name"], entry["padding"]
+    if word != "same":
+        raise VGGError(f'{name}: padding must be a whole number, "same" or "valid", not {word!r}')
+    if kind not in ("conv", "fc"):
+        hint = ', and "round_up": true for a last window over the edge' if kind in ("max_pool", "average_pool") else ""
+        raise VGGError(f'{name}: only conv and fc take the padding "same": give a number{hint}')
+    if "extra_padding" in entry:
+        raise VGGError(f'{name}: the padding "same" sets extra_padding itself: leave one of them out')
+    if kind == "fc" and "kernel" not in entry:
+        raise VGGError(f'{name} needs a "kernel" beside the padding "same", or it would cover the whole map')
+    conv = (Conv if kind == "conv" else FullyConnected)(**entry | {"padding": 0})
+    *_, last = walk([*before, conv], Shape(1, size, size))
+    return conv.padded_to_same(last.input.height)
 
 
 def _default_names(kinds: Iterable[type[Layer]]) -> Iterator[str]:

@@ -11,7 +11,7 @@ A new layer type needs:
 - weights/formats/onnx.py: its ONNX operator; to read it from other libraries' files, assembly.py and their readers;
 - analysis/costs.py: its costs; analysis/explanation.py too, if it has weights or a window;
 - plots/networks.py: a row in `KEYS_BY_KIND` or `HIDDEN_LAYERS`;
-- docs/describe.md's table of kinds, and the random layers in tests/engine/ and tests/analysis/test_oracles.py.
+- docs/describe.md's table of kinds, and the random layers in tests/engine/ and tests/support/chains.py.
 
 For an activation, also search for `ReLU`: tasks/locate/heat.py, nn/grow.py, nn/init.py and analysis/ assume that one.
 
@@ -221,7 +221,7 @@ class BranchedConv(Conv):
         super().__post_init__()
         self._require_number(epsilon=self.epsilon)
         if not (self.has_plain_window and self.bias):
-            raise VGGError(f"{self.name}: branches take no dilation, bias or other kind of padding")
+            raise VGGError(f"{self.name}: branches cannot set bias, dilation, padding_mode or extra_padding")
         if self.kernel != 2 * self.padding + 1:
             raise VGGError(f"{self.name}: branches line up only with an odd kernel, and padding of half of it")
 
