@@ -8,13 +8,15 @@ import onnxruntime
 import pytest
 import torch
 import torchvision
+from chains import architectures
+from hypothesis import given, settings
 from support import MEAN, STD, random_net, relative_error
 from torch import nn
 from torchvision.transforms.functional import normalize
 
 import vggnet
 from vggnet import VGGError
-from vggnet.architecture import AveragePool, FullyConnected, GlobalPool, L2Pool, build
+from vggnet.architecture import AveragePool, BatchNorm, Conv, FullyConnected, GlobalMaxPool, GlobalPool, L2Pool, build
 from vggnet.images.protocols import Protocol
 from vggnet.weights import Convention, conventions
 
@@ -24,6 +26,19 @@ NARROW = {"width": 1 / 16, "classes": 5}
 def with_head(*head, size=224):
     trunk = build("vgg11", width=1 / 16, size=size, head=False)
     return trunk.with_layers((*trunk.layers, *head))
+
+
+def with_changed(*names, **settings):
+    architecture = build("vgg11", size=64, **NARROW)
+    return architecture.with_layers(
+        replace(one, **settings) if one.name in names else one for one in architecture.layers
+    )
+
+
+def with_own_convention(architecture):
+    net, channels = random_net(architecture), architecture.in_channels
+    net.convention = Convention((0.3, 0.5, 0.7, 0.4)[:channels], (0.1, 0.2, 0.3, 0.4)[:channels])
+    return net
 
 
 def with_other_pools():
@@ -53,6 +68,31 @@ def test_onnx_runtime_gives_the_same_at_any_size(tmp_path, architecture, variati
         found, *rest = session.run(None, {"image": x.numpy()})
         assert relative_error(found, net(x)) < 1e-5
         assert not net.architecture.head or relative_error(rest[0], net.score_map(x)) < 1e-5
+
+
+@settings(max_examples=80)
+@given(architectures())
+def test_onnx_runtime_gives_the_same_for_any_chain(tmp_path_factory, architecture):
+    net, path = with_own_convention(architecture), tmp_path_factory.mktemp("chain") / "net.onnx"
+    vggnet.export(net, path)
+    onnx.checker.check_model(path, full_check=True)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(path, options)
+    for taller, wider in [(0, 0), (1, 5)]:
+        x = torch.rand(2, architecture.in_channels, architecture.size + taller, architecture.size + wider)
+        found, *rest = session.run(None, {"image": x.numpy()})
+        assert relative_error(found, net(x)) < 1e-5
+        assert not architecture.head or relative_error(rest[0], net.score_map(x)) < 1e-5
+
+
+@given(architectures())
+def test_our_own_file_keeps_any_chain(tmp_path_factory, architecture):
+    net, path = with_own_convention(architecture), tmp_path_factory.mktemp("chain") / "net.safetensors"
+    vggnet.export(net, path)
+    back, x = vggnet.load(path), torch.rand(2, *architecture.input_shape)
+    assert (back.architecture, back.convention) == (net.to_model().architecture, net.convention)
+    assert torch.equal(back(x), net(x))
 
 
 def test_onnx_states_the_pixel_range(tmp_path):
@@ -86,6 +126,7 @@ def in_torchvision(path, batch_norm=False):
         (with_head(FullyConnected("fc8", channels=5), size=128), {}),
         (with_head(FullyConnected("fc8", channels=5, kernel=7)), {}),
         (with_head(GlobalPool("all"), *build("vgg11", size=32, **NARROW).head[3:], size=448), {}),
+        (with_changed("conv1_1", "conv3_2", "fc6", "fc8", bias=False), {}),
     ],
 )
 def test_torchvision_gives_the_same_scores(tmp_path, architecture, variation):
@@ -121,6 +162,27 @@ def test_caffes_mean_changes_only_the_edges_and_another_is_refused(tmp_path):
 def test_what_torchvision_lacks_is_named(tmp_path, architecture, variation, layer):
     with pytest.raises(VGGError, match=f"no layer like {layer} .*onnx"):
         vggnet.export(random_net(architecture, **NARROW | variation), tmp_path / "net.pth")
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("architecture", "cause"),
+    [
+        (with_changed("conv1_1", padding_mode="reflect"), "no layer like conv1_1"),
+        (with_changed("conv2_1", extra_padding=1), "no layer like conv2_1"),
+        (with_changed("fc7", extra_padding=1), "no layer like fc7"),
+        (with_head(Conv("wide", channels=4, dilation=2)), "no layer like wide"),
+        (with_head(FullyConnected("fc8", channels=5, kernel=4, dilation=2)), "no layer like fc8"),
+        (with_head(GlobalMaxPool("top"), FullyConnected("fc8", channels=5)), "no layer like top"),
+        (with_head(AveragePool("mean", kernel=7), FullyConnected("fc8", channels=5)), "no layer like mean"),
+        (with_head(GlobalPool("all"), BatchNorm("norm"), FullyConnected("fc8", channels=5)), "no layer like norm"),
+        (with_head().with_layers([FullyConnected("fc8", channels=5)]), "no layer like fc8"),
+        (replace(with_head(), in_channels=1), "takes 3 channels, and conv1_1 takes 1"),
+    ],
+)
+def test_what_torchvision_lacks_of_vggs_descendants_is_named(tmp_path, architecture, cause):
+    with pytest.raises(VGGError, match=f"{cause}.*onnx"):
+        vggnet.export(random_net(architecture), tmp_path / "net.pth")
     assert not any(tmp_path.iterdir())
 
 

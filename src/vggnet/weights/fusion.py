@@ -23,7 +23,9 @@ def fold(
     tensors: Mapping[str, Floats], conv: Conv | None, norm: BatchNorm | None
 ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     """Return the scale and shift, by channel, that apply a convolution's bias and then a batch norm to its sums."""
-    bias = tensors[f"{conv.name}.bias"].astype(float) if conv and conv.bias else np.zeros(1)
+    bias = np.zeros(conv.channels if conv else 1)
+    if conv and conv.bias:
+        bias += tensors[f"{conv.name}.bias"]
     scale, shift = scale_and_shift(tensors, norm.name, norm.epsilon) if norm else (np.ones(1), np.zeros(1))
     return scale, bias * scale + shift
 

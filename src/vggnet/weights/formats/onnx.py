@@ -11,7 +11,19 @@ import onnx
 from numpy.typing import ArrayLike
 from onnx import TensorProto, helper
 
-from vggnet.architecture import LRN, AveragePool, BatchNorm, Conv, Dropout, GlobalPool, L2Pool, Layer, MaxPool, ReLU
+from vggnet.architecture import (
+    LRN,
+    AveragePool,
+    BatchNorm,
+    Conv,
+    Dropout,
+    GlobalMaxPool,
+    GlobalPool,
+    L2Pool,
+    Layer,
+    MaxPool,
+    ReLU,
+)
 from vggnet.architecture.layers import L2_POOL_EPSILON, Window
 from vggnet.errors import VGGError
 from vggnet.utils.files import replacing
@@ -21,14 +33,16 @@ from vggnet.weights.model import Model
 OPSET, IR_VERSION = 17, 8  # of 2022, so that older runtimes read it
 MAX_BYTES = 2_000_000_000
 """A protocol buffer holds under 2 GiB."""
+PAD_MODES = {"reflect": "reflect", "replicate": "edge"}
+"""ONNX's names for the kinds of padding that its convolution lacks."""
 
 
 class OnnxGraph:
     """A chain of nodes, each of which takes the last one's output first."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, in_channels: int) -> None:
         self.file = helper.make_model(
-            helper.make_graph([], name, [_float_tensor("image", "batch", 3, "height", "width")], []),
+            helper.make_graph([], name, [_float_tensor("image", "batch", in_channels, "height", "width")], []),
             opset_imports=[helper.make_opsetid("", OPSET)],
             ir_version=IR_VERSION,
             producer_name="vggnet",
@@ -47,7 +61,7 @@ class OnnxGraph:
 
 
 def write(model: Model, path: Path) -> None:
-    """Write a graph from `image`, (batch, 3, height, width) RGB in [0, 1], to `scores` and `score_map`.
+    """Write a graph from `image`, (batch, channels, height, width) in [0, 1], to `scores` and `score_map`.
 
     A trunk gives `features` in their place. A RepVGG is fused.
     """
@@ -55,8 +69,8 @@ def write(model: Model, path: Path) -> None:
     if (size := sum(tensor.nbytes for tensor in model.tensors.values())) > MAX_BYTES:
         raise VGGError(f"an ONNX file holds at most 2 GB, and this model has {size / 1e9:.1f}: export to .safetensors")
     architecture = model.architecture
-    graph = OnnxGraph(architecture.name)
-    mean, std = np.array([model.convention.mean, model.convention.std], np.float32).reshape(2, 3, 1, 1)
+    graph = OnnxGraph(architecture.name, architecture.in_channels)
+    mean, std = np.array([model.convention.mean, model.convention.std], np.float32).reshape(2, -1, 1, 1)
     graph.add("Sub", "image/centred", mean)
     graph.add("Div", "image/normalised", std)
     for layer in architecture.layers:
@@ -89,11 +103,13 @@ def _add_layer(graph: OnnxGraph, layer: Layer, tensors: Sequence[ArrayLike], inp
     name = f"layers/{layer.name}"
     match layer:
         case Conv():
-            graph.add("Conv", name, *tensors, group=layer.groups, **_window(layer))
+            _add_conv(graph, name, layer, tensors)
         case MaxPool():
             graph.add("MaxPool", name, ceil_mode=layer.round_up, **_window(layer))
         case AveragePool():
             graph.add("AveragePool", name, ceil_mode=layer.round_up, count_include_pad=1, **_window(layer))
+        case GlobalMaxPool():
+            graph.add("GlobalMaxPool", name)
         case GlobalPool():
             graph.add("GlobalAveragePool", name)
         case L2Pool():
@@ -113,6 +129,17 @@ def _add_layer(graph: OnnxGraph, layer: Layer, tensors: Sequence[ArrayLike], inp
             pass
         case _:
             raise VGGError(f"ONNX has no operator that computes {layer}: export to .safetensors")
+
+
+def _add_conv(graph: OnnxGraph, name: str, conv: Conv, tensors: Sequence[ArrayLike]) -> None:
+    """Append a convolution. Padding that is not zeros takes a node of its own."""
+    before, after = conv.padding, conv.padding + conv.extra_padding
+    if after and conv.padding_mode != "zeros":
+        pads = np.array([0, 0, before, before, 0, 0, after, after], np.int64)
+        graph.add("Pad", f"{name}/padded", pads, mode=PAD_MODES[conv.padding_mode])
+        before = after = 0
+    window = _window(conv) | {"pads": [before, before, after, after], "dilations": [conv.dilation] * 2}
+    graph.add("Conv", name, *tensors, group=conv.groups, **window)
 
 
 def _window(layer: Window) -> dict[str, list[int]]:

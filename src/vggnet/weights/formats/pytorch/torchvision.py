@@ -30,6 +30,9 @@ def write(model: Model, path: Path, keep_normalisation: bool = False) -> None:
     """Write the state dict. It takes torchvision's usual input, unless it is to `keep_normalisation`."""
     architecture = model.architecture
     tensors = {key: torch.from_numpy(array) for key, array in model.tensors.items()}
+    for layer in architecture.layers:
+        if isinstance(layer, Conv) and not layer.bias:  # all of torchvision's have one
+            tensors[f"{layer.name}.bias"] = torch.zeros(layer.channels)
     trunk = [layer for layer in architecture.trunk_layers if not isinstance(layer, Dropout)]
     _check_trunk(architecture, trunk)
     if not keep_normalisation:
@@ -52,11 +55,18 @@ def write(model: Model, path: Path, keep_normalisation: bool = False) -> None:
 
 def _check_trunk(architecture: Architecture, trunk: list[Layer]) -> None:
     """Refuse a layer that torchvision's `features` cannot have in that place."""
+    if architecture.in_channels != 3:
+        raise VGGError(
+            f"torchvision's VGG takes 3 channels, and {architecture.names[0]} takes {architecture.in_channels}: "
+            "export to .onnx or .safetensors"
+        )
+    if not trunk:
+        raise _unsupported_layer(architecture.head[0] if architecture.head else architecture.layers[0])
     has_norms = any(isinstance(layer, BatchNorm) for layer in trunk)
     shapes = architecture.shapes()
     for before, layer in zip([None, *trunk], trunk, strict=False):
         match layer:
-            case Conv(kernel=3, stride=1, padding=1, groups=1) if type(layer) is Conv:
+            case Conv(kernel=3, stride=1, padding=1, groups=1, has_plain_window=True) if type(layer) is Conv:
                 fits = before is None or isinstance(before, ReLU | MaxPool)
             case BatchNorm(epsilon=1e-5):
                 fits = isinstance(before, Conv)
@@ -108,13 +118,16 @@ def _linear_layers(architecture: Architecture, side: int) -> list[FullyConnected
     The first must cover the last map, of this side, or take its mean.
     """
     layers = [layer for layer in architecture.head if not isinstance(layer, Dropout)]
-    is_pooled = isinstance(layers[0], GlobalPool)
+    is_pooled = type(layers[0]) is GlobalPool  # and not its subclass, the maximum
     linears: list[FullyConnected] = []
     for index, layer in enumerate(layers[1:] if is_pooled else layers):
-        if isinstance(layer, FullyConnected) and index in (0, 2, 4) and layer.groups == 1 and not layer.padding:
-            linears.append(layer)
-        elif not (isinstance(layer, ReLU) and index % 2 and layer is not layers[-1]):
-            raise _unsupported_layer(layer)
+        match layer:
+            case FullyConnected(groups=1, padding=0, has_plain_window=True) if index in (0, 2, 4):
+                linears.append(layer)
+            case ReLU() if index % 2 and layer is not layers[-1]:
+                pass
+            case _:
+                raise _unsupported_layer(layer)
     first = linears[0]
     averages = is_pooled or (len(linears) == first.kernel == first.stride == 1)
     fits = (side <= POOLED_SIDE or side % POOLED_SIDE == 0) if averages else first.kernel == side <= POOLED_SIDE
