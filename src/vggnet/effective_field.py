@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from vggnet import images
 from vggnet.analysis.text import Report, format_count, format_table, paragraphs, wrap
 from vggnet.architecture import Architecture, Conv, GlobalPool
-from vggnet.architecture.geometry import ReceptiveField, receptive_field
+from vggnet.architecture.geometry import ReceptiveField, receptive_field, smallest_input
 from vggnet.errors import PictureError, VGGError
 from vggnet.images import Picture, PixelRange
 from vggnet.images.protocols import Pixels, usual_scale
@@ -99,11 +99,13 @@ def effective_fields(
     if pixel_range is None and net.protocol:
         pixel_range = net.protocol.pixel_range
     architecture = net.architecture
+    images.check_channels(architecture)
     names = [layers] if isinstance(layers, str) else list(layers) or _last_convs(architecture)
     if not names:
         raise VGGError(f"{architecture.name} has no convolution in its trunk: name a layer")
     theoretical = {name: _measurable_field(architecture, name) for name in names}
-    scale = max(usual_scale(architecture.size), *map(_crop_side, theoretical.values()))
+    sides = {name: _crop_side(field, smallest_input(architecture.up_to(name))) for name, field in theoretical.items()}
+    scale = max(usual_scale(architecture.size), *sides.values())
 
     sums = {name: np.zeros((field.size, field.size)) for name, field in theoretical.items()}
     count = 0
@@ -120,7 +122,7 @@ def effective_fields(
         count += 1
         example = pixels if example is None else example
         for name, field in theoretical.items():
-            magnitude = _gradient_magnitude(net, pixels, name, field)
+            magnitude = _gradient_magnitude(net, images.centre_crop(pixels, sides[name]), name, field)
             sums[name] += magnitude / (magnitude.sum() or 1)
     if example is None:
         cause = " ({}: {})".format(*unreadable[0]) if unreadable else ""
@@ -148,14 +150,17 @@ def _measurable_field(architecture: Architecture, name: str) -> ReceptiveField:
     return field
 
 
-def _crop_side(field: ReceptiveField) -> int:
-    """Return the side of an input whose middle is the field of the layer's first unit that sees no padding."""
-    return field.size + 2 * (field.start % field.stride)
+def _crop_side(field: ReceptiveField, least: int) -> int:
+    """Return the shortest side, from `least` on, of an input whose middle is the field of one of the layer's units."""
+    side = field.size + 2 * (field.start % field.stride)
+    while side < least:  # a reflection can need more than the window does
+        side += 2 * field.stride
+    return side
 
 
 def _gradient_magnitude(net: NetworkBase, pixels: Pixels, name: str, field: ReceptiveField) -> NDArray[np.float64]:
     """Return the absolute gradient of a unit at the centre of (H, W, 3) pixels, summed over colours, on its field."""
-    pixels = images.centre_crop(pixels, _crop_side(field))
+    pixels = images.with_channels(pixels, net.architecture.in_channels)
     margin = (len(pixels) - field.size) // 2
     unit = (margin - field.start) // field.stride
     parameter = next(net.parameters(), torch.empty(0))

@@ -5,7 +5,8 @@ import math
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from chains import architectures
+from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 from support import kept_bytes
 from torch import nn
@@ -20,35 +21,15 @@ from vggnet.architecture import (
     BatchNorm,
     Conv,
     Dropout,
-    FullyConnected,
-    MaxPool,
     ReLU,
 )
-from vggnet.architecture.geometry import smallest_input
+from vggnet.architecture.geometry import receptive_field, smallest_input
 from vggnet.effective_field import effective_fields
 from vggnet.engine.plan import check_supported
 
 generated = settings(max_examples=60)
-
-
-@st.composite
-def architectures(draw, plain=(ReLU, BatchNorm, LRN, Dropout)):
-    trunk = draw(st.lists(st.sampled_from([Conv, Conv, MaxPool, AveragePool, *plain]), max_size=5))
-    head = draw(st.sampled_from([[], [FullyConnected], [FullyConnected, ReLU, Dropout, FullyConnected]]))
-    layers, channels = [], 3
-    for number, kind in enumerate([Conv, *trunk, *head]):
-        fields = {"rate": draw(st.sampled_from([0, 0.5]))} if kind is Dropout else {}
-        if kind in (Conv, FullyConnected, MaxPool, AveragePool):
-            kernel, stride = draw(st.integers(1, 4)), draw(st.integers(1, 1 if kind is FullyConnected else 3))
-            fields = {"kernel": kernel, "stride": stride, "padding": draw(st.integers(0, kernel // 2))}
-        if kind in (MaxPool, AveragePool):
-            fields["round_up"] = draw(st.booleans())
-        if kind in (Conv, FullyConnected):
-            groups = draw(st.sampled_from([count for count in (1, 2, 3) if channels % count == 0]))
-            channels = groups * draw(st.integers(1, 3))
-            fields |= {"channels": channels, "groups": groups}
-        layers.append(kind(f"layer{number}", **fields))
-    return Architecture("generated", tuple(layers), smallest_input(layers) + draw(st.integers(0, 9)))
+MAX_FIELD = 100
+"""Gradients on wider fields take seconds."""
 
 
 @generated
@@ -56,7 +37,7 @@ def architectures(draw, plain=(ReLU, BatchNorm, LRN, Dropout)):
 def test_shapes_parameters_flops_and_bytes_equal_the_modules(architecture, wider, batch, dtype):
     size = architecture.size, architecture.size + wider
     description = describe(architecture, size=size, batch=batch, dtype=dtype)
-    net, x = create(description.architecture).to(dtype).eval(), torch.zeros(batch, 3, *size, dtype=dtype)
+    net, x = create(description.architecture).to(dtype).eval(), torch.zeros(batch, *description.input, dtype=dtype)
     with FlopCounterMode(display=False) as whole:
         net(x)
     assert description.flops == whole.get_total_flops()
@@ -76,7 +57,7 @@ def test_shapes_parameters_flops_and_bytes_equal_the_modules(architecture, wider
 @generated
 @given(architectures(plain=(ReLU, BatchNorm, Dropout)))
 def test_training_memory_equals_the_maps_that_autograd_keeps(architecture):
-    x = torch.zeros(2, 3, architecture.size, architecture.size)
+    x = torch.zeros(2, *architecture.input_shape)
     assert describe(architecture, batch=2).total.training_bytes == kept_bytes(create(architecture), x)
 
 
@@ -93,15 +74,17 @@ def transparent(architecture):
 
 def supports(net, name, side):
     """The columns of the input that reach each of two neighbouring outputs in the middle."""
-    x = torch.ones(1, 3, smallest_input(net.architecture.layers), side, dtype=torch.float64, requires_grad=True)
+    height = smallest_input(net.architecture.layers) + receptive_field(net.architecture.layers).size
+    x = torch.ones(1, net.architecture.in_channels, height, side, dtype=torch.float64, requires_grad=True)
     row = net.activations(x, name)[name][0].sum((0, 1))
     gradients = (torch.autograd.grad(row[len(row) // 2 + i], x, retain_graph=True)[0] for i in (0, 1))
     return [gradient.abs().sum((0, 1, 2)).nonzero().flatten().tolist() for gradient in gradients]
 
 
 @generated
-@given(architectures())
+@given(architectures(pools=()))
 def test_receptive_fields_and_strides_equal_the_gradients_support(architecture):
+    assume(receptive_field(architecture.layers).size <= MAX_FIELD)
     net, description = transparent(architecture), describe(architecture)
     side = 3 * description.total.receptive_field + 6 * description.total.stride
     for cost in description.layers:
@@ -119,11 +102,11 @@ def test_the_disputed_fields_by_gradient(name, layer, field):
 @given(architectures())
 def test_the_smallest_input_runs_and_one_pixel_less_does_not(architecture):
     side, modules = describe(architecture).smallest_input, nn.Sequential(*create(architecture).eval().children())
-    assert modules(torch.zeros(1, 3, side, side)).numel()
+    assert modules(torch.zeros(1, architecture.in_channels, side, side)).numel()
     if side > 1:
         with pytest.raises(RuntimeError):
-            modules(torch.zeros(1, 3, side - 1, side - 1))
-        with pytest.raises(VGGError, match=r"layer\d+'s \dx\d window"):
+            modules(torch.zeros(1, architecture.in_channels, side - 1, side - 1))
+        with pytest.raises(VGGError, match=r"layer\d+'s (\d+x\d+ window|reflected padding)"):
             describe(architecture, size=side - 1)
 
 
@@ -147,13 +130,32 @@ def test_the_module_gives_its_architecture_back(architecture):
 
 
 @settings(generated, max_examples=25)
-@given(architectures())
+@given(architectures(pools=(), inputs=(3, 1)))
+@example(Architecture("reflected", (Conv("conv", channels=1, kernel=1, padding=2, padding_mode="reflect"),), 8))
 def test_the_effective_field_is_measured_on_exactly_the_theoretical_one(architecture):
+    assume(receptive_field(architecture.layers).size <= MAX_FIELD)
     white = np.full((8, 8, 3), 255, np.uint8)
     for field in effective_fields(transparent(architecture), white, architecture.names).fields:
         influence = field.influence
         assert influence[0, 0] > 0 and influence[-1, -1] > 0
         assert np.allclose(influence, influence[::-1, ::-1])
+
+
+def test_the_effective_field_needs_a_network_that_takes_photos():
+    net = create(Architecture("bands", (Conv("conv", channels=1),), 8, in_channels=5)).eval()
+    with pytest.raises(VGGError, match="takes 5 channels"):
+        effective_fields(net, np.zeros((8, 8, 3), np.uint8))
+
+
+def test_the_text_shows_dilation_padding_and_a_missing_bias():
+    conv = Conv("fc6", channels=8, padding=6, dilation=6, extra_padding=1, padding_mode="reflect", bias=False)
+    description = describe(Architecture("dilated", (conv,), 19))
+    assert "3x3 d6" in str(description) and "dilation" in str(description) and "dilation" not in str(describe("A"))
+    assert max(map(len, str(description.explain("fc6")).splitlines())) <= 80
+    explained = " ".join(str(description.explain("fc6")).split())
+    assert (
+        "padding 6 and 1 extra at the right and the bottom, padding mode reflect, dilation 6, with no bias" in explained
+    )
 
 
 def test_the_effective_field_of_box_filters_is_their_convolution():

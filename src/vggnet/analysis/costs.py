@@ -9,7 +9,17 @@ from typing import Any, Self
 from vggnet.analysis.text import share
 from vggnet.architecture import Architecture, Layer, Shape
 from vggnet.architecture.geometry import smallest_input, walk
-from vggnet.architecture.layers import LRN, BranchedConv, Conv, Dropout, GlobalPool, L2Pool, MaxPool, ReLU
+from vggnet.architecture.layers import (
+    LRN,
+    BranchedConv,
+    Conv,
+    Dropout,
+    GlobalMaxPool,
+    GlobalPool,
+    L2Pool,
+    MaxPool,
+    ReLU,
+)
 
 DTYPE_BYTES = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2, "int8": 1}
 INDEX_BYTES = 8
@@ -187,13 +197,15 @@ def _layer_costs(layers: Sequence[Layer], input_shape: Shape, batch_size: int, i
     longer_side = max(input_shape[1:])
     yield Cost("input", input_shape, batch_size * prod(input_shape) * item_bytes, covers_input=longer_side == 1)
     input_is_saved = False  # by the ReLU before, so that it must not be counted twice
-    for layer, shape, output, field in walk(layers, input_shape):
+    for index, (layer, shape, output, field) in enumerate(walk(layers, input_shape)):
         input_bytes = batch_size * prod(shape) * item_bytes
         outputs = batch_size * prod(output)
         tensors = layer.parameters(shape.channels).values()
         parameters = sum(map(prod, tensors))
         statistics = sum(prod(sides) for sides in layer.statistics(shape.channels).values() if sides)
-        saves_input = not (input_is_saved or isinstance(layer, ReLU | Dropout | GlobalPool))
+        saved_inputs = _padded_copy(layer, shape)
+        if not input_is_saved and _saves_input(layer, is_first=index == 0):
+            saved_inputs += prod(shape)
         yield Cost(
             layer.name,
             output,
@@ -202,7 +214,8 @@ def _layer_costs(layers: Sequence[Layer], input_shape: Shape, batch_size: int, i
             macs=outputs * sum(prod(sides[1:]) for sides in tensors if len(sides) == 4),
             weight_bytes=(parameters + statistics) * item_bytes,
             inference_bytes=input_bytes + outputs * item_bytes * _output_buffers(layer),
-            training_bytes=(input_bytes if saves_input else 0) + outputs * _saved_bytes_per_output(layer, item_bytes),
+            training_bytes=batch_size * saved_inputs * item_bytes
+            + outputs * _saved_bytes_per_output(layer, item_bytes),
             stride=field.stride,
             receptive_field=field.size,
             covers_input=field.size >= longer_side,
@@ -217,9 +230,28 @@ def _output_buffers(layer: Layer) -> int:
     return 0 if isinstance(layer, Dropout) else 1
 
 
+def _pads_a_copy(conv: Conv) -> bool:
+    """Return whether its padding is a step of its own, since PyTorch's convolution has only zeros all round."""
+    return bool(conv.extra_padding or (conv.padding and conv.padding_mode != "zeros"))
+
+
+def _padded_copy(layer: Layer, shape: Shape) -> int:
+    """Return the number of values in the padded copy of one input that a layer keeps in training, if it makes one."""
+    if not (isinstance(layer, Conv) and _pads_a_copy(layer)):
+        return 0
+    return shape.channels * (shape.height + layer.total_padding) * (shape.width + layer.total_padding)
+
+
+def _saves_input(layer: Layer, is_first: bool) -> bool:
+    """Return whether a layer keeps its input for the backward pass."""
+    if isinstance(layer, Conv) and _pads_a_copy(layer):  # only for the padding's gradient, and the image needs none
+        return layer.padding_mode != "zeros" and not is_first
+    return isinstance(layer, GlobalMaxPool) or not isinstance(layer, ReLU | Dropout | GlobalPool)
+
+
 def _saved_bytes_per_output(layer: Layer, item_bytes: int) -> int:
     """Return what the backward pass needs beside the input: the winner's place, the output, the divisor or the mask."""
-    if isinstance(layer, MaxPool):
+    if isinstance(layer, MaxPool | GlobalMaxPool):
         return INDEX_BYTES
     if isinstance(layer, BranchedConv):  # what its two convolutions give to their batch norms
         return 2 * item_bytes

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, TypeGuard, Unpack
 
 from vggnet.analysis.comparison import Comparison
 from vggnet.analysis.costs import DTYPE_BYTES, Cost, CostSheet
@@ -20,7 +20,7 @@ from vggnet.analysis.text import (
     share,
     wrap,
 )
-from vggnet.architecture import Architecture, BranchedConv, Dropout, Layer, ReLU, Shape, Window, resolve
+from vggnet.architecture import Architecture, BranchedConv, Conv, Dropout, Layer, ReLU, Shape, Window, resolve
 from vggnet.architecture.geometry import smallest_input
 from vggnet.architecture.layers import require_whole
 from vggnet.architecture.variation import Changes
@@ -65,6 +65,7 @@ class Description(CostSheet, Report):
         key = wrap(
             f"{MAC_NOTE} A MB is 1,000,000 bytes.",
             "" if memory else "stride and field (receptive field) are in input pixels; * covers the input.",
+            "d after a window is its dilation." if any(map(_is_dilated, self.architecture.layers)) else "",
             "inference: the most activations held at once. training: those kept for the backward pass. "
             "ReLU and dropout count with the layer before.",
         )
@@ -118,7 +119,7 @@ def _input_shape(architecture: Architecture, size: int | Sequence[int] | None) -
     sides = side if isinstance(side, tuple | list) and len(side) == 2 else (side, side)
     for side in sides:
         require_whole("size", side)
-    shape = Shape(3, *sides)
+    shape = Shape(architecture.in_channels, *sides)
     try:
         architecture.check_input(shape, architecture.layers)
     except VGGError as error:
@@ -154,7 +155,12 @@ def _layer_table(sheet: CostSheet, header: Sequence[str], cells: Callable[[Cost]
 
 def _window_cell(layer: Layer) -> str:
     branches = "+" if isinstance(layer, BranchedConv) else ""
-    return f"{layer.kernel}x{layer.kernel}{branches}" if isinstance(layer, Window) else ""
+    dilation = f" d{layer.dilation}" if _is_dilated(layer) else ""
+    return f"{layer.kernel}x{layer.kernel}{branches}{dilation}" if isinstance(layer, Window) else ""
+
+
+def _is_dilated(layer: Layer) -> TypeGuard[Conv]:
+    return isinstance(layer, Conv) and layer.dilation > 1
 
 
 def _compute_cells(cost: Cost) -> Sequence[str]:

@@ -26,7 +26,7 @@ class Formula(NamedTuple):
 
     def __str__(self) -> str:
         steps = [self.symbols, self.numbers, f"{self.value:,}"] if self.numbers else [f"{self.value:,}, {self.symbols}"]
-        return "\n  = ".join([self.quantity, *steps])
+        return wrap(self.quantity, *(f"  = {step}" for step in steps))
 
 
 class Explanation(Report):
@@ -64,8 +64,9 @@ class Explanation(Report):
                 continue
             rounds_up = isinstance(layer, Pool) and layer.round_up
             rounding = "ceil" if rounds_up else "floor"
-            symbols = f"{rounding}(({name} + 2 * padding - kernel) / stride) + 1"
-            numbers = f"{rounding}(({input[axis]} + 2 * {layer.padding} - {layer.kernel}) / {layer.stride}) + 1"
+            symbols, numbers = _room(layer)
+            symbols = f"{rounding}(({name} + {symbols}) / stride) + 1"
+            numbers = f"{rounding}(({input[axis]} + {numbers}) / {layer.stride}) + 1"
             if (
                 rounds_up
                 and output[axis] * layer.stride < input[axis] + 2 * layer.padding - layer.kernel + layer.stride
@@ -80,7 +81,7 @@ class Explanation(Report):
             if isinstance(layer, BranchedConv):
                 symbols += " + 2 * branches"
                 numbers += f" + 2 * {len(layer.branches(self._before.output.channels))}"
-            else:
+            elif layer.bias:
                 symbols, numbers = f"{symbols} + 1 bias", f"{numbers} + 1"
             return Formula("parameters", f"({symbols}) * filters", f"({numbers}) * {layer.channels}", count)
         if isinstance(layer, BatchNorm):
@@ -100,8 +101,12 @@ class Explanation(Report):
     def _field(self) -> Iterator[Formula]:
         before, cost = self._before, self._cost
         kernel, stride = self.layer.window_on(before.output)[:2]
-        numbers = f"{before.receptive_field} + ({kernel} - 1) * {before.stride}"
-        yield Formula("receptive field", "field so far + (kernel - 1) * stride so far", numbers, cost.receptive_field)
+        symbols, numbers = "(kernel - 1)", f"({kernel} - 1)"
+        if isinstance(self.layer, Conv) and self.layer.dilation > 1:
+            symbols, numbers = _dilated_reach(self.layer)
+        symbols = f"field so far + {symbols} * stride so far"
+        numbers = f"{before.receptive_field} + {numbers} * {before.stride}"
+        yield Formula("receptive field", symbols, numbers, cost.receptive_field)
         yield Formula("stride in input pixels", "stride so far * stride", f"{before.stride} * {stride}", cost.stride)
 
     def _filter_size(self, conv: Conv) -> tuple[str, str]:
@@ -110,6 +115,22 @@ class Explanation(Report):
         symbols = f"{taps.format('kernel')} * input channels"
         numbers = f"{taps.format(conv.kernel)} * {self._before.output.channels}"
         return (f"{symbols} / groups", f"{numbers} / {conv.groups}") if conv.groups > 1 else (symbols, numbers)
+
+
+def _room(layer: Window) -> tuple[str, str]:
+    """Return the padding less the window's extent, in symbols and in numbers."""
+    symbols, numbers = "2 * padding", f"2 * {layer.padding}"
+    if isinstance(layer, Conv) and layer.extra_padding:
+        symbols, numbers = f"{symbols} + extra", f"{numbers} + {layer.extra_padding}"
+    if isinstance(layer, Conv) and layer.dilation > 1:
+        reach_symbols, reach_numbers = _dilated_reach(layer)
+        return f"{symbols} - {reach_symbols} - 1", f"{numbers} - {reach_numbers} - 1"
+    return f"{symbols} - kernel", f"{numbers} - {layer.kernel}"
+
+
+def _dilated_reach(conv: Conv) -> tuple[str, str]:
+    """Return the distance from a filter's first input to its last, in symbols and in numbers."""
+    return "(kernel - 1) * dilation", f"({conv.kernel} - 1) * {conv.dilation}"
 
 
 def _in_words(layer: Layer) -> str:
@@ -121,7 +142,13 @@ def _in_words(layer: Layer) -> str:
         return f"{kind}, which works on each position by itself."
     window = f"{layer.kernel}x{layer.kernel}, stride {layer.stride}, padding {layer.padding}"
     if isinstance(layer, Conv):
-        groups = f", in {layer.groups} groups" if layer.groups > 1 else ""
+        details = (
+            f" and {layer.extra_padding} extra at the right and the bottom" if layer.extra_padding else "",
+            f", padding mode {layer.padding_mode}" if layer.padding_mode != "zeros" else "",
+            f", dilation {layer.dilation}" if layer.dilation > 1 else "",
+            f", in {layer.groups} groups" if layer.groups > 1 else "",
+            "" if layer.bias else ", with no bias",
+        )
         branches = BRANCHES_NOTE if isinstance(layer, BranchedConv) else ""
-        return f"{kind}, with {layer.channels} filters of {window}{groups}.{branches}"
+        return f"{kind}, with {layer.channels} filters of {window}{''.join(details)}.{branches}"
     return f"{kind}, with a window of {window}."

@@ -14,7 +14,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 from vggnet.analysis import Comparison
 from vggnet.analysis.costs import Cost, CostSheet
 from vggnet.analysis.text import format_si, share
-from vggnet.architecture import BatchNorm, Dropout, FullyConnected, ReLU, Window
+from vggnet.architecture import BatchNorm, Conv, Dropout, FullyConnected, ReLU, Window
 from vggnet.architecture.layers import KIND_NAMES
 from vggnet.errors import VGGError
 from vggnet.plots.slide import BLUE, GREEN, GREY, HEIGHT, INK, ORANGE, PINK, PLUM, WIDTH, YELLOW, slide
@@ -34,6 +34,7 @@ KEYS_BY_KIND = {
     "max_pool": LegendKey("max pool", ORANGE),
     "average_pool": LegendKey("average pool", YELLOW),
     "global_average_pool": LegendKey("global average pool", YELLOW),
+    "global_max_pool": LegendKey("global max pool", ORANGE),
     "l2_pool": LegendKey("L2 pool", YELLOW),
     "lrn": LegendKey("local response normalisation", PINK),
     "fc": LegendKey("fully connected", GREEN),
@@ -191,7 +192,8 @@ def _thickness(cost: Cost) -> float:
 
 def _layer_label(sheet: CostSheet, name: str) -> str:
     layer = sheet.layer(name)
-    return f"{name}, {layer.kernel}{TIMES}{layer.kernel}" if isinstance(layer, Window) else name
+    dilation = f" dilated by {layer.dilation}" if isinstance(layer, Conv) and layer.dilation > 1 else ""
+    return f"{name}, {layer.kernel}{TIMES}{layer.kernel}{dilation}" if isinstance(layer, Window) else name
 
 
 def _draw_box(axes: Axes, corner: np.ndarray, thickness: float, height: float, depth: np.ndarray, colour: str) -> None:
