@@ -1,9 +1,11 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from support import random_net, relative_error
 
 import vggnet
-from vggnet.architecture import Architecture, Conv, FullyConnected, ReLU
+from vggnet.architecture import Architecture, BatchNorm, Conv, FullyConnected, ReLU
 
 SMALL = {"width": 1 / 8, "size": 32, "classes": 5}
 
@@ -23,6 +25,47 @@ def test_the_identity_scheme_mixes_a_pass_through_with_he():
     rest = weight - 0.8**0.5 * torch.nn.init.dirac_(torch.empty_like(weight))
     assert rest.var().item() == pytest.approx(0.4 / (9 * 32), rel=0.05)
     assert rest.abs().max() < 0.25
+
+
+@pytest.mark.parametrize("scheme", ["identity", "paper"])
+def test_the_first_layer_is_random_for_any_input_channels(scheme):
+    net = vggnet.create(Architecture("bands", (Conv("conv", channels=64, bias=False),), 8, in_channels=12), init=scheme)
+    assert net.conv.weight.var().item() == pytest.approx(2 / (9 * 12) if scheme == "identity" else 1e-4, rel=0.05)
+    assert net(torch.rand(1, 12, 8, 8)).shape == (1, 64, 8, 8)
+
+
+def with_norms_in_the_head(*added, classes=2, **first):
+    trunk = Conv("conv1_1", channels=4, **first), ReLU("relu1_1"), *added
+    head = FullyConnected("fc", channels=classes), BatchNorm("norm")
+    return Architecture("small", (*trunk, *head), 8)
+
+
+def test_a_staged_start_minds_biases_and_the_classes_batch_norm():
+    plain, unbiased = with_norms_in_the_head(), with_norms_in_the_head(bias=False)
+    assert vggnet.start_from(random_net(with_norms_in_the_head(classes=3)), random_net(plain)) == ["conv1_1"]
+    for new, old in [(plain, unbiased), (unbiased, plain)]:
+        with pytest.raises(vggnet.VGGError, match=r"conv1_1\.bias .*absent"):
+            vggnet.start_from(random_net(new), random_net(old))
+
+
+@pytest.mark.parametrize(
+    ("settings", "grows"),
+    [
+        ({"dilation": 2, "padding": 2, "bias": False}, True),
+        ({"padding_mode": "reflect"}, True),
+        ({"dilation": 2}, False),
+        ({"extra_padding": 1}, False),
+        ({"kernel": 2, "dilation": 2}, False),
+    ],
+)
+def test_a_new_layer_is_the_identity_or_is_refused(settings, grows):
+    net, x = random_net(replace(with_norms_in_the_head(), in_channels=1)), torch.rand(2, 1, 8, 8)
+    deeper = with_norms_in_the_head(Conv("conv1_2", channels=4, **settings), ReLU("relu1_2"))
+    if grows:
+        assert relative_error(vggnet.grow(net, deeper).score_map(x), net.score_map(x)) < 1e-6
+    else:
+        with pytest.raises(vggnet.VGGError, match="conv1_2 cannot start as the identity"):
+            vggnet.grow(net, deeper)
 
 
 def test_a_staged_start_copies_the_papers_layers_by_name():

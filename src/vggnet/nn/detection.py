@@ -23,6 +23,8 @@ class Backbone(nn.Module):
     def __init__(self, model: Source = "vgg16", tune: str = "conv3_1", *, convention: str | None = None) -> None:
         super().__init__()
         whole = open_model(model, convention)
+        if (channels := whole.architecture.in_channels) != 3:
+            raise VGGError(f"a detector gives its backbone 3 channels, and {whole.architecture.name} takes {channels}")
         layers = whole.architecture.up_to(whole.architecture.feature_layer)
         self.trunk = accelerate(Network.from_model(whole.with_layers(layers)))
         architecture = self.trunk.architecture
@@ -49,10 +51,10 @@ class RegionHead(nn.Module):
         net = load(model, convention=convention)
         architecture = net.architecture
         hidden = architecture.head[: architecture.head.index(architecture.output_conv)] if architecture.head else ()
-        if not (hidden and isinstance(hidden[0], FullyConnected) and not hidden[0].padding):
+        if not (hidden and isinstance(hidden[0], FullyConnected) and not hidden[0].total_padding):
             raise VGGError(f"{model} has no fc6 to serve as a region head: leave the detector its own")
         self.layers = nn.Sequential(OrderedDict((layer.name, getattr(net, layer.name)) for layer in hidden)).train()
-        self.side, self.out_channels = hidden[0].kernel, architecture.shapes()[hidden[-1].name].channels
+        self.side, self.out_channels = hidden[0].extent, architecture.shapes()[hidden[-1].name].channels
 
     def forward(self, regions: Tensor) -> Tensor:
         if regions.shape[2:] != (self.side, self.side):

@@ -39,7 +39,8 @@ def grow(net: Network, deeper: Source | Architecture, pictures: Tensor | None = 
         raise VGGError(f"grow takes a network from vggnet.load or vggnet.create, not {type(net).__name__}")
     model = net.to_model()
     old = model.architecture
-    target = resolve(deeper, batch_norm=any(isinstance(layer, BatchNorm | BranchedConv) for layer in old.layers))
+    has_norms = any(isinstance(layer, BatchNorm | BranchedConv) for layer in old.trunk_layers)
+    target = resolve(deeper, batch_norm=has_norms)
     grown = create(_deepened(old, target)).to(next(net.parameters())).eval()
     grown.convention, grown.labels, grown.protocol = model.convention, model.labels, model.protocol
     grown.checks_range = net.checks_range
@@ -80,10 +81,10 @@ def _deepened(old: Architecture, target: Architecture) -> Architecture:
         if layer.name in old.names:
             place = [kept.name for kept in layers].index(layer.name) + 1
             continue
-        if isinstance(layer, Conv) and layer.stride == 1 and layer.kernel == 2 * layer.padding + 1:
+        if isinstance(layer, Conv) and _can_be_identity(layer):
             before = [kept for kept in layers[:place] if not isinstance(kept, MaxPool | AveragePool | Dropout)]
             fits = bool(before) and isinstance(before[-1], ReLU)  # or the new ReLU would cut off negative values
-            channels = [3, *(kept.channels for kept in before if isinstance(kept, Conv))][-1]
+            channels = [old.in_channels, *(kept.channels for kept in before if isinstance(kept, Conv))][-1]
             layer = replace(layer, channels=channels, groups=1)
         else:
             fits = isinstance(layer, BatchNorm | ReLU) and place > 0 and layers[place - 1].name not in old.names
@@ -94,3 +95,8 @@ def _deepened(old: Architecture, target: Architecture) -> Architecture:
     if len(layers) == len(old.layers):
         raise VGGError(f"{refusal}, which adds no layer")
     return replace(old, name=target.name, layers=tuple(layers))
+
+
+def _can_be_identity(conv: Conv) -> bool:
+    """Return whether it keeps the map's size, and has a middle weight that meets the output's own position."""
+    return conv.stride == 1 and conv.kernel % 2 == 1 and conv.extent == 2 * conv.padding + 1 and not conv.extra_padding

@@ -42,7 +42,7 @@ SCHEMES: dict[str, Callable[[Tensor], object]] = {
 
 def convention_for(scheme: str, statistics: Convention) -> Convention:
     """Return the input normalisation for a scheme: 0 to 255 less the mean for the paper's, or else unit variance."""
-    return Convention(statistics.mean, (1 / 255,) * 3) if scheme == "paper" else statistics
+    return Convention(statistics.mean, (1 / 255,) * len(statistics.mean)) if scheme == "paper" else statistics
 
 
 @torch.no_grad()
@@ -76,7 +76,8 @@ def _share_variance(branches: Mapping[str, Any], scheme: str) -> None:
 def _scheme_for(layer: Layer, architecture: Architecture, scheme: str) -> str:
     if layer is architecture.output_conv and scheme != "glorot":
         return "paper"
-    if scheme == "identity" and (layer in architecture.head or isinstance(layer, BranchedConv)):
+    takes_image = layer is next((each for each in architecture.layers if isinstance(each, Conv)), None)
+    if scheme == "identity" and (takes_image or layer in architecture.head or isinstance(layer, BranchedConv)):
         return "he"
     return scheme
 
@@ -86,12 +87,12 @@ def copy_layers(net: Network, source: Network, names: Iterable[str]) -> None:
     for name in names:
         net.architecture.index(name)  # refuses a name that it lacks
         current, copied = (getattr(network, name).state_dict() for network in (net, source))
-        for role, tensor in copied.items():
-            if role not in current or current[role].shape != tensor.shape:
-                here = tuple(current[role].shape) if role in current else "absent"
+        for role in copied | current:
+            there, here = (tuple(state[role].shape) if role in state else "absent" for state in (copied, current))
+            if there != here:
                 raise VGGError(
-                    f"{name}.{role} is {tuple(tensor.shape)} in {source.architecture.name} and {here} in the new "
-                    "network: give both the same widths, size and head"
+                    f"{name}.{role} is {there} in {source.architecture.name} and {here} in the new "
+                    "network: give both the same widths, input, biases and head"
                 )
         getattr(net, name).load_state_dict(copied)
 
@@ -103,9 +104,9 @@ def start_from(net: Network, shallower: Network) -> list[str]:
     """
     trunk, head = shallower.architecture.trunk_layers, shallower.architecture.head
     convs = [i for i, layer in enumerate(trunk) if isinstance(layer, Conv)]
-    layers: list[Layer] = [*trunk[: convs[STAGED_CONVS] if len(convs) > STAGED_CONVS else None], *head]
-    if net.labels != shallower.labels or (head and net.architecture.class_count != shallower.architecture.class_count):
-        layers = [layer for layer in layers if layer is not shallower.architecture.output_conv]
+    if head and (net.labels != shallower.labels or net.architecture.class_count != shallower.architecture.class_count):
+        head = head[: head.index(shallower.architecture.output_conv)]  # a batch norm after it goes by class too
+    layers = [*trunk[: convs[STAGED_CONVS] if len(convs) > STAGED_CONVS else None], *head]
     names = [layer.name for layer in layers if isinstance(layer, Conv | BatchNorm)]
     copy_layers(net, shallower, names)
     net.convention = shallower.convention
