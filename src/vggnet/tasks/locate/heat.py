@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from scipy import ndimage
 
-from vggnet.architecture import Architecture, BatchNorm, Conv, ReLU
+from vggnet.architecture import Architecture, BatchNorm, Conv, Dropout, GlobalMaxPool, Layer, ReLU
 from vggnet.images.boxes import Coordinates, Size, centres
 from vggnet.images.protocols import Pixels
 from vggnet.tasks.ensemble import View
@@ -97,13 +97,25 @@ class Evidence:
     def _summed_gradients(self, views: ViewOutputs, classes: Sequence[int]) -> Floats:
         """Return (classes, C): each class's gradient for the feature layer, summed over positions."""
         gradients = np.equal.outer(classes, range(self._architecture.class_count)).astype(np.float32)
-        for layer in reversed(self._architecture.head):
+        following = None
+        for layer in reversed(self._architecture.head):  # a pool, of either kind, keeps the gradient's sum
             if isinstance(layer, ReLU):
-                gradients *= (_all_positions(views, layer.name) > 0).mean(axis=1)
+                gradients *= _active_share(views, layer, following)
             elif (gains := self._gains.get(layer.name)) is not None:
                 by_group = gradients.reshape(len(classes), len(gains), -1).swapaxes(0, 1) @ gains
                 gradients = by_group.swapaxes(0, 1).reshape(len(classes), -1)
+            following = following if isinstance(layer, Dropout) else layer
         return gradients
+
+
+def _active_share(views: ViewOutputs, relu: ReLU, following: Layer | None) -> Floats:
+    """Return (C,): the share of a ReLU's positions that were active, among those that the gradient reaches."""
+    if isinstance(following, GlobalMaxPool):  # which sends all of it to each view's winner
+        outputs = np.stack([maps[relu.name].max(axis=(1, 2)) for _, maps in views], axis=1)
+    else:
+        outputs = _all_positions(views, relu.name)
+    share: Floats = (outputs > 0).mean(axis=1)
+    return share
 
 
 def _gains(model: Model, layer: Conv | BatchNorm) -> Floats:
