@@ -145,7 +145,8 @@ def _padded_to_same(kind: str, entry: dict[str, Any], before: list[Layer], size:
         raise VGGError(f'{name}: the padding "same" sets extra_padding itself: leave one of them out')
     if kind == "fc" and "kernel" not in entry:
         raise VGGError(f'{name} needs a "kernel" beside the padding "same", or it would cover the whole map')
-    conv = (Conv if kind == "conv" else FullyConnected)(**entry | {"padding": 0})
+    entry["padding"] = 0
+    conv = Conv(**entry) if kind == "conv" else FullyConnected(**entry)
     *_, last = walk([*before, conv], Shape(1, size, size))
     return conv.padded_to_same(last.input.height)
 

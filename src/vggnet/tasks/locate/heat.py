@@ -114,7 +114,7 @@ def _active_share(views: ViewOutputs, relu: ReLU, following: Layer | None) -> Fl
         outputs = np.stack([maps[relu.name].max(axis=(1, 2)) for _, maps in views], axis=1)
     else:
         outputs = _all_positions(views, relu.name)
-    share: Floats = (outputs > 0).mean(axis=1)
+    share: Floats = (outputs > 0).mean(axis=1, dtype=np.float32)
     return share
 
 
