@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import repeat
-from typing import Unpack
+from typing import Any, Unpack
 
 from vggnet.architecture.architecture import FUSED, Architecture, check_depth, cover_input
 from vggnet.architecture.layers import (
@@ -163,7 +163,7 @@ def _alexnet_last_block(groups: int) -> Iterator[Layer]:
     yield MaxPool("pool5", kernel=3)
 
 
-def _conv_relu(*place: int, **settings: int) -> tuple[Conv, ReLU]:
+def _conv_relu(*place: int, **settings: Any) -> tuple[Conv, ReLU]:
     return Conv(layer_name(Conv, *place), **settings), ReLU(layer_name(ReLU, *place))
 
 

@@ -16,6 +16,8 @@ class Changes(TypedDict, total=False):
 
     classes: int
     """The number of class scores; 1000."""
+    in_channels: int
+    """The image's channels; 3."""
     regression: str
     """`single-class` or `per-class` box outputs after the scores, or `none`."""
     batch_norm: bool
@@ -68,7 +70,7 @@ def vary(architecture: Architecture, **variation: Unpack[Variation]) -> Architec
             name = name.removesuffix("_bn") + ("_bn" if variation["batch_norm"] else "")
         plain = (layer for layer in layers if not isinstance(layer, BatchNorm))
         layers = list(_with_batch_norm(layers) if variation["batch_norm"] else plain)
-    return Architecture(name, tuple(layers), size, regression)
+    return Architecture(name, tuple(layers), size, regression, variation.get("in_channels", architecture.in_channels))
 
 
 def _check_variation(architecture: Architecture, variation: Variation) -> None:

@@ -20,14 +20,27 @@ NORM_ROLES = "weight", "bias", "running_mean", "running_var"
 
 @dataclass(frozen=True)
 class Convention:
-    """The input normalisation that weights expect: `(x - mean) / std`, for RGB in [0, 1]. By default ImageNet's."""
+    """The input normalisation that weights expect: `(x - mean) / std`, for values in [0, 1].
+
+    Both have an entry for each input channel. By default they are ImageNet's, for RGB.
+    """
 
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
 
     def __post_init__(self) -> None:
-        if len(self.mean) != 3 or len(self.std) != 3 or not all(self.std):
-            raise VGGError(f"an input convention has three means and three nonzero deviations, unlike {self}")
+        if not 0 < len(self.mean) == len(self.std) or not all(self.std):
+            raise VGGError(f"an input convention has a mean and a nonzero deviation for each channel, unlike {self}")
+
+    def for_channels(self, count: int) -> Self:
+        """Return it for an input of `count` channels. If that is another number, each gets the average of these.
+
+        >>> Convention((0.25, 0.5, 0.75), (1, 1, 1)).for_channels(1)
+        Convention(mean=(0.5,), std=(1.0,))
+        """
+        if count == len(self.mean):
+            return self
+        return replace(self, mean=(float(np.mean(self.mean)),) * count, std=(float(np.mean(self.std)),) * count)
 
 
 class Label(NamedTuple):
@@ -35,6 +48,13 @@ class Label(NamedTuple):
 
     name: str
     aliases: tuple[str, ...] = ()
+
+
+def as_labels(names: Iterable[object]) -> tuple[Label, ...]:
+    """Return the labels for a user's names of classes."""
+    if isinstance(names, str) or not isinstance(names, Iterable):
+        raise VGGError(f'labels are the names of the classes, as in ["cat", "dog"], not {names!r}')
+    return tuple(name if isinstance(name, Label) else Label(str(name)) for name in names)
 
 
 def imagenet_labels() -> tuple[Label, ...]:
@@ -64,6 +84,8 @@ class Model:
     def __post_init__(self) -> None:
         if not isinstance(self.tensors, Snapshot):  # which was made from a checked model, and copies what is read
             self._check_tensors()
+        if (means := len(self.convention.mean)) != (channels := self.architecture.in_channels):
+            raise VGGError(f"the model's input has {channels} channel(s), and its convention is for {means}")
         if self.labels and len(self.labels) != self.architecture.class_count:
             raise VGGError(f"there are {len(self.labels)} labels for {self.architecture.class_count} classes")
 

@@ -5,21 +5,20 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 
-from vggnet.architecture import Architecture
+from vggnet.architecture import Architecture, Conv, GlobalMaxPool
 from vggnet.errors import VGGError
 from vggnet.images.protocols import Protocol
 from vggnet.weights.formats.tensor_file import write_tensors
 from vggnet.weights.model import Convention, Floats, Label, Model
 
 METADATA_KEY = "vggnet"
-VERSION = 2
-"""Version 2 added the protocol's `pixel_range`. A file without one is written as version 1, for older releases."""
+VERSION = 3
 
 
 def write(model: Model, path: Path) -> None:
     """Write a model file."""
     description: dict[str, object] = {
-        "version": VERSION if model.protocol and model.protocol.pixel_range else 1,
+        "version": _version(model),
         "architecture": model.architecture.to_data(),
         "convention": asdict(model.convention),
         "labels": [[label.name, *label.aliases] for label in model.labels],
@@ -28,6 +27,17 @@ def write(model: Model, path: Path) -> None:
     if model.protocol and model.protocol.inferred:  # outside the protocol, where version 1's readers pass over it
         description["inferred_protocol"] = True
     write_tensors(path, model.tensors, {METADATA_KEY: json.dumps(description)})
+
+
+def _version(model: Model) -> int:
+    """Return the first version that can hold the model, so that older releases read all that they can."""
+    architecture = model.architecture
+    if architecture.in_channels != 3 or any(
+        isinstance(layer, GlobalMaxPool) or (isinstance(layer, Conv) and not (layer.has_plain_window and layer.bias))
+        for layer in architecture.layers
+    ):
+        return 3
+    return 2 if model.protocol and model.protocol.pixel_range else 1
 
 
 def _protocol_data(protocol: Protocol) -> dict[str, object]:
