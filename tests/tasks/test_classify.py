@@ -53,7 +53,7 @@ def test_a_bad_image_is_named_and_shifts_no_other(classifier):
 
 
 @pytest.mark.parametrize(
-    ("picture", "cause"), [(np.zeros(()), r"shape \(\)"), (b"", "not bytes"), (io.BytesIO(), "not BytesIO")]
+    ("picture", "cause"), [(np.zeros(()), r"shape \(\)"), (b"", "is empty"), (io.BytesIO(), "is empty"), (7, "not int")]
 )
 def test_what_is_no_image_is_not_taken_for_many(classifier, picture, cause):
     with pytest.raises(vggnet.PictureError, match=cause):

@@ -4,10 +4,11 @@
 their stored values, and `depth`, which scales those. `boxes` and `protocols` are imported only by those who need them.
 """
 
+from vggnet.images.channels import check_channels, with_channels
 from vggnet.images.depth import PixelRange, UnknownRangeError, checked_range
 from vggnet.images.discovery import find
 from vggnet.images.geometry import MAX_PIXELS, centre_crop, rescale
-from vggnet.images.loader import Picture, configure_pillow, is_single, read, read_named, read_sized, several
+from vggnet.images.loader import Picture, configure_pillow, is_single, read, read_named, read_sized, rereadable, several
 
 __all__ = [
     "MAX_PIXELS",
@@ -15,6 +16,7 @@ __all__ = [
     "PixelRange",
     "UnknownRangeError",
     "centre_crop",
+    "check_channels",
     "checked_range",
     "configure_pillow",
     "find",
@@ -22,6 +24,8 @@ __all__ = [
     "read",
     "read_named",
     "read_sized",
+    "rereadable",
     "rescale",
     "several",
+    "with_channels",
 ]

@@ -1,4 +1,4 @@
-"""Reads a path, a PIL image or an array as upright 8-bit sRGB."""
+"""Reads a path, a file's bytes, an open file, a PIL image or an array as upright 8-bit sRGB."""
 
 import io
 import os
@@ -16,7 +16,8 @@ from vggnet.errors import PictureError, VGGError
 from vggnet.images.depth import PixelRange, checked_range, from_array, to_eight_bits
 from vggnet.images.geometry import MAX_PIXELS, check_size, rescale, rescaled_size
 
-Picture = str | os.PathLike[str] | Image.Image | np.ndarray
+Bytes = bytes | bytearray | memoryview
+Picture = str | os.PathLike[str] | Bytes | io.Reader[bytes] | Image.Image | np.ndarray
 Loaded = tuple[Image.Image, tuple[int, int]]
 """An image as read, and the width and height of its upright original."""
 
@@ -38,20 +39,50 @@ _TRANSPOSES = {
 """What turns an image upright, by its EXIF orientation."""
 _SIDEWAYS = {_TRANSPOSES[orientation] for orientation in (5, 6, 7, 8)}
 
-# A PIL image loads lazily from one file handle, so threads given the same image must take turns.
+# An open file has one position, and a PIL image loads lazily from one, so threads given the same must take turns.
 _IMAGE_LOCKS = [threading.Lock() for _ in range(127)]
 
 
 def is_single(pictures: object) -> bool:
     """Return whether this is one image and not a collection of them, as an array of four dimensions is."""
-    if isinstance(pictures, str | bytes | io.IOBase) or not isinstance(pictures, Iterable):
+    if isinstance(pictures, str | Bytes) or _is_open_file(pictures) or not isinstance(pictures, Iterable):
         return True
     return getattr(pictures, "ndim", 4) in (0, 2, 3)
+
+
+def _is_open_file(picture: object) -> bool:
+    return hasattr(picture, "read")  # `io.Reader` misses a wrapper that passes calls on, as tempfile's does
 
 
 def several(pictures: Any) -> Iterable[Picture]:
     """Return a collection of images as it is, and a single image in a list."""
     return [pictures] if is_single(pictures) else pictures
+
+
+def rereadable(picture: Picture) -> Picture:
+    """Return an open file's bytes, since a stream gives them only once, and any other image as it is.
+
+    A file that can seek is read from its start, as Pillow does, and keeps its position.
+    """
+    if not _is_open_file(picture):
+        return picture
+    file: Any = picture
+    try:
+        with _IMAGE_LOCKS[id(file) % len(_IMAGE_LOCKS)]:
+            if isinstance(file, io.TextIOBase):
+                content = None
+            elif hasattr(file, "seekable") and file.seekable():
+                position = file.tell()
+                file.seek(0)
+                content = file.read()
+                file.seek(position)
+            else:
+                content = file.read()
+    except Exception as error:  # a stream raises whatever its source does
+        raise PictureError(f"the file cannot be read: {error}") from error
+    if not isinstance(content, Bytes):
+        raise PictureError('the file does not give bytes: open it with the mode "rb"')
+    return content
 
 
 def read(picture: Picture, shorter_side: int | None = None, *, pixel_range: PixelRange | None = None) -> Image.Image:
@@ -71,9 +102,14 @@ def read_sized(picture: Picture, shorter_side: int | None = None, *, pixel_range
     """Return what `read` does, and the upright original's width and height."""
     if pixel_range is not None:
         pixel_range = checked_range(pixel_range)
+    picture = rereadable(picture)
     try:
-        if isinstance(picture, str | os.PathLike):
-            with Path(picture).open("rb") as file:
+        if isinstance(picture, str | os.PathLike | Bytes):
+            with (
+                io.BufferedReader(io.BytesIO(picture))
+                if isinstance(picture, Bytes)
+                else Path(picture).open("rb") as file
+            ):
                 if not file.peek(1):
                     raise PictureError("the file is empty")
                 return _convert(open_image(file), shorter_side, pixel_range, owned=True)
@@ -85,13 +121,17 @@ def read_sized(picture: Picture, shorter_side: int | None = None, *, pixel_range
         raise
     except Exception as error:  # decoders raise nearly every built-in type on damaged files
         raise PictureError(_cause(error)) from error
-    raise PictureError(f"expected a path, a PIL image or a NumPy array, not {type(picture).__name__}")
+    raise PictureError(
+        f"expected a path, bytes, an open file, a PIL image or a NumPy array, not {type(picture).__name__}"
+    )
 
 
-def read_named(picture: Picture, *, pixel_range: PixelRange | None = None) -> Image.Image:
+def read_named(
+    picture: Picture, shorter_side: int | None = None, *, pixel_range: PixelRange | None = None
+) -> Image.Image:
     """Return what `read` does, with a file's name in any error."""
     try:
-        return read(picture, pixel_range=pixel_range)
+        return read(picture, shorter_side, pixel_range=pixel_range)
     except PictureError as error:
         if isinstance(picture, str | os.PathLike):
             raise type(error)(f"{picture}: {error}") from error

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vggnet.errors import PictureError, VGGError, check_options
-from vggnet.images import Picture, PixelRange, read_sized
+from vggnet.images import Picture, PixelRange, read_sized, rereadable
 from vggnet.images.boxes import Frame, Size
 from vggnet.images.protocols import Pixels
 from vggnet.tasks.backends import is_cpu
@@ -140,7 +140,7 @@ class Ensemble:
 
         @cache
         def rescaled(scale: int, pixel_range: PixelRange | None) -> tuple[Pixels, Size]:
-            image, size = read_sized(picture, scale, pixel_range=pixel_range)
+            image, size = read_sized(source, scale, pixel_range=pixel_range)
             return np.asarray(image), size
 
         def cut(frame: Frame, member: Member) -> View[Pixels]:
@@ -148,6 +148,7 @@ class Ensemble:
             return View(frame, frame.cut(pixels).copy())  # a copy lets the rest of a long image be freed
 
         try:
+            source = rereadable(picture)
             protocol = self.members[0].protocol
             _, size = rescaled(protocol.scales[0], protocol.pixel_range)
             views = [
