@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Proxy
 
 
 def in_functorch_transform() -> bool:
@@ -25,6 +26,19 @@ def has_global_hooks() -> bool:
 def child_slots(module: nn.Module) -> dict[str, nn.Module | None]:
     """Return the children by name. Unlike `named_children`, it lists a child that is used twice both times."""
     return dict(module._modules)
+
+
+def keep_layer_name(output: Tensor | Proxy) -> None:
+    """Have torchvision's `create_feature_extractor` know the module that gave this output by the module's own name.
+
+    It takes a last `_2` for a count of calls and renumbers it, so asking for relu3_2 would give relu3_3.
+    """
+    if isinstance(output, Proxy) and (names := getattr(output.tracer, "node_to_qualname", None)):
+        node = output.node
+        if node.op != "call_module":  # it was traced through, and the names within it are not harmed
+            return
+        repeats = sum(other.op == node.op and other.target == node.target for other in names) - 1
+        names[node] = f"{node.target}_{repeats}" if repeats else node.target
 
 
 def openmp_parallel() -> Any | None:

@@ -2,24 +2,73 @@
 
 import re
 from collections import OrderedDict
-from collections.abc import Iterator
-from functools import reduce
+from collections.abc import Callable, Iterator
+from functools import reduce, wraps
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Proxy
 from torch.nn import functional
 
 from vggnet.architecture import (
     BranchedConv,
+    Conv,
     L2Pool,
 )
 from vggnet.architecture.layers import L2_POOL_EPSILON
+from vggnet.nn import compat
 from vggnet.nn.devices import at_least_float32, on_device_of, without_autocast
+
+
+def traced_whole[Forward: Callable[..., Tensor]](forward: Forward) -> Forward:
+    """Make a module one node of a `torch.fx` graph, as PyTorch's own are. Its `forward` can then look at shapes."""
+
+    @wraps(forward)
+    def run_or_record(self: nn.Module, input: Any) -> Any:
+        if isinstance(input, Proxy):
+            tracer: Any = input.tracer
+            return tracer.create_proxy("call_module", tracer.path_of_module(self), (input,), {})
+        return forward(self, input)
+
+    return cast(Forward, run_or_record)
+
+
+def takes_rows(module: nn.Module) -> bool:
+    """Return whether a module takes (N, features), as an `nn.Linear` does, or a `Sequential` around some."""
+    if isinstance(module, nn.Sequential):
+        return not any(isinstance(part, nn.Conv2d) for part in module) and any(map(takes_rows, module))
+    return isinstance(module, nn.Linear)
+
+
+def on_windows(module: nn.Module, layer: Conv, x: Tensor) -> Tensor:
+    """Run a module that takes rows in the place of a convolution: each of that layer's windows on `x` is a row."""
+    if layer.total_padding:
+        x = _padded(x, layer.padding, layer.extra_padding, layer.padding_mode)
+    windows = x.unfold(2, layer.extent, layer.stride).unfold(3, layer.extent, layer.stride)  # (N, C, h, w, k, k)
+    rows = windows[..., :: layer.dilation, :: layer.dilation].movedim(1, 3).flatten(3)
+    outputs: Tensor = module(rows.flatten(0, 2))
+    compat.keep_layer_name(outputs)
+    return torch.unflatten(outputs, 0, rows.shape[:3]).movedim(3, 1)
+
+
+def _padded(x: Tensor, padding: int, extra_padding: int, mode: str) -> Tensor:
+    return functional.pad(x, (padding, padding + extra_padding) * 2, "constant" if mode == "zeros" else mode)
 
 
 class HeadConv2d(nn.Conv2d):
     """A convolution that is a plain matrix product where its kernel covers the input, which is much quicker."""
 
+    @property
+    def in_features(self) -> int:
+        """What an `nn.Linear` in its place takes."""
+        return self.in_channels * self.kernel_size[0] * self.kernel_size[1]
+
+    @property
+    def out_features(self) -> int:
+        return self.out_channels
+
+    @traced_whole
     def forward(self, input: Tensor) -> Tensor:
         if input.shape[2:] != self.kernel_size or self.padding != (0, 0) or self.groups != 1 or self.dilation != (1, 1):
             return super().forward(input)
@@ -29,6 +78,7 @@ class HeadConv2d(nn.Conv2d):
 class PointConv2d(nn.Conv2d):
     """A strided 1x1 convolution. It drops the unused pixels first, since PyTorch's own gradient can crash on a CPU."""
 
+    @traced_whole
     def forward(self, input: Tensor) -> Tensor:
         used = input[..., :: self.stride[0], :: self.stride[1]]
         return functional.conv2d(used, self.weight, self.bias, groups=self.groups)
@@ -39,9 +89,9 @@ class PaddedConv2d(nn.Conv2d):
 
     extra_padding = 0
 
+    @traced_whole
     def forward(self, input: Tensor) -> Tensor:
-        edges = (int(self.padding[0]), int(self.padding[0]) + self.extra_padding) * 2
-        padded = functional.pad(input, edges, "constant" if self.padding_mode == "zeros" else self.padding_mode)
+        padded = _padded(input, int(self.padding[0]), self.extra_padding, self.padding_mode)
         return functional.conv2d(padded, self.weight, self.bias, self.stride, 0, self.dilation, self.groups)
 
 
@@ -86,6 +136,7 @@ class L2Pool2d(nn.Module):
         super().__init__()
         self.layer = layer
 
+    @traced_whole
     def forward(self, x: Tensor) -> Tensor:
         with without_autocast(x):  # squares overflow half precision, and epsilon vanishes
             squares = at_least_float32(x).square()

@@ -1,23 +1,29 @@
 """The network as a plain PyTorch module, which is the reference for the engine, and the calls that both offer."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from math import prod
 from typing import Self
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Proxy
 
-from vggnet.architecture import Architecture
+from vggnet.architecture import Architecture, FullyConnected, Layer
 from vggnet.errors import VGGError
 from vggnet.images.protocols import Protocol
+from vggnet.nn import compat
 from vggnet.nn.convert import as_array, to_layer, to_module
 from vggnet.nn.devices import on_device_of
+from vggnet.nn.layers import on_windows, takes_rows
 from vggnet.nn.ops.backends import is_tracing
-from vggnet.weights import Convention, Label, Model
+from vggnet.weights import Convention, Floats, Label, Model
+from vggnet.weights.model import as_labels
 
 
 class NetworkBase(nn.Module, ABC):
-    """The calls of `Network` and `Frozen`. They take (N, 3, H, W) RGB in [0, 1], and do their own preprocessing."""
+    """The calls of `Network` and `Frozen`. They take (N, C, H, W) images in [0, 1], and do their own preprocessing."""
 
     def __init__(self, architecture: Architecture, convention: Convention, labels: tuple[Label, ...]) -> None:
         super().__init__()
@@ -45,13 +51,20 @@ class NetworkBase(nn.Module, ABC):
 
         With `after`, `x` is that layer's output in place of images.
         """
+        names = (names,) if isinstance(names, str) else tuple(names)
+        if isinstance(x, Proxy):
+            return self._trace(x, names, after)
         if not (isinstance(x, Tensor) and x.is_floating_point()):
             actual = x.dtype if isinstance(x, Tensor) else type(x).__name__
             raise VGGError(f"expected a float tensor in [0, 1], not {actual}: convert it, and divide bytes by 255")
         if self.checks_range and after is None and not (self.training or is_tracing()) and x.numel():
             check_range(x)
             self.checks_range = False
-        return self._activations(x, (names,) if isinstance(names, str) else tuple(names), after)
+        return self._activations(x, names, after)
+
+    def _trace(self, x: Tensor, names: tuple[str, ...], after: str | None) -> dict[str, Tensor]:
+        """Return the activations of `torch.fx`'s stand-in for a tensor, which has no shape or values to check."""
+        raise VGGError("a frozen network has no layers for torch.fx to trace: trace the network that it was made from")
 
     @abstractmethod
     def to_model(self) -> Model: ...
@@ -88,17 +101,35 @@ class Network(NetworkBase):
 
     def _activations(self, x: Tensor, names: tuple[str, ...], after: str | None) -> dict[str, Tensor]:
         layers = self.architecture.layers_between(x.shape, names, after)
-        if after is None:
-            mean, std = on_device_of(x, self.convention.mean), on_device_of(x, self.convention.std)
-            x = (x - mean[:, None, None]) / std[:, None, None]
+        x = self._normalise(x) if after is None else x
         outputs = {}
-        pending = []
+        pending: list[nn.Module] = []
         for layer in layers:
-            pending.append(getattr(self, layer.name))
+            module = getattr(self, layer.name)
+            if isinstance(layer, FullyConnected) and takes_rows(module):
+                x, pending = on_windows(module, layer, self._run_modules(pending, x) if pending else x), []
+            else:
+                pending.append(module)
             if layer.name in names:
-                x = outputs[layer.name] = self._run_modules(pending, x)
+                x = outputs[layer.name] = self._run_modules(pending, x) if pending else x
                 pending = []
         return {name: outputs[name] for name in names}
+
+    def _trace(self, x: Tensor, names: tuple[str, ...], after: str | None) -> dict[str, Tensor]:
+        architecture = self.architecture
+        start = 0 if after is None else architecture.index(after) + 1
+        x = self._normalise(x) if after is None else x
+        outputs = {}
+        for layer in architecture.layers[start : max(map(architecture.index, names)) + 1]:
+            module = getattr(self, layer.name)
+            x = on_windows(module, layer, x) if isinstance(layer, FullyConnected) and takes_rows(module) else module(x)
+            compat.keep_layer_name(x)
+            outputs[layer.name] = x
+        return {name: outputs[name] for name in names}
+
+    def _normalise(self, x: Tensor) -> Tensor:
+        mean, std = on_device_of(x, self.convention.mean), on_device_of(x, self.convention.std)
+        return (x - mean[:, None, None]) / std[:, None, None]
 
     def _run_modules(self, modules: Sequence[nn.Module], x: Tensor) -> Tensor:
         for module in modules:
@@ -117,9 +148,27 @@ class Network(NetworkBase):
 
     def to_model(self) -> Model:
         """Return the network as it is now. Tensors that are float32 and on the CPU are shared, not copied."""
-        head = {layer.name for layer in self.architecture.head}
-        layers = tuple(to_layer(name, getattr(self, name), name in head) for name in self.architecture.names)
-        architecture = self.architecture.with_layers(layers)
+        architecture = self.architecture.with_layers(map(self._as_it_is_now, self.architecture.layers))
         tensors = {key: as_array(tensor) for key, tensor in self.state_dict().items()}
-        labels = self.labels if head and len(self.labels) == architecture.class_count else ()  # fc8 may be new
-        return Model(architecture, tensors, self.convention, labels, self.protocol)
+        labels = as_labels(self.labels)
+        if not (architecture.head and len(labels) == architecture.class_count):  # fc8 may be new
+            labels = ()
+        return Model(architecture, as_filters(architecture, tensors), self.convention, labels, self.protocol)
+
+    def _as_it_is_now(self, layer: Layer) -> Layer:
+        """Return the layer for the module in this one's place, which the network's owner may have changed."""
+        module = getattr(self, layer.name)
+        if isinstance(layer, FullyConnected) and type(module) is nn.Linear:
+            return replace(layer, channels=module.out_features, groups=1, bias=module.bias is not None)
+        return to_layer(layer.name, module, layer in self.architecture.head)
+
+
+def as_filters(architecture: Architecture, tensors: Mapping[str, Floats]) -> dict[str, Floats]:
+    """Return the tensors, with each `nn.Linear`'s rows as the filters of its layer in the architecture."""
+    filters = dict(tensors)
+    for key, shape in architecture.tensor_shapes.items():
+        if key in tensors and (tensors[key].ndim, len(shape)) == (2, 4):
+            if (inputs := tensors[key].shape[1]) != (given := prod(shape[1:])):
+                raise VGGError(f"{key.partition('.')[0]} takes {inputs} values, but the layers before it give {given}")
+            filters[key] = tensors[key].reshape(shape)
+    return filters
