@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from vggnet.nn.frozen import Frozen as Frozen
     from vggnet.nn.grow import grow as grow
     from vggnet.nn.init import start_from as start_from
+    from vggnet.nn.inputs import preprocess as preprocess
     from vggnet.nn.losses.modules import DISTS as DISTS
     from vggnet.nn.losses.modules import LPIPS as LPIPS
     from vggnet.nn.losses.modules import PerceptualLoss as PerceptualLoss
@@ -60,6 +61,7 @@ _HOMES = {
     "fuse": "nn.factory",
     "grow": "nn.grow",
     "load": "nn.factory",
+    "preprocess": "nn.inputs",
     "save": "nn.factory",
     "start_from": "nn.init",
     "stylize": "style",

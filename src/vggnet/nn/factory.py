@@ -7,14 +7,18 @@ from pathlib import Path
 from typing import Unpack
 
 import torch
+from torch import nn
 
 from vggnet.architecture import Architecture, Variation, resolve
 from vggnet.errors import VGGError
+from vggnet.nn.adapt import with_classes, with_in_channels
+from vggnet.nn.from_module import open_any
 from vggnet.nn.init import convention_for, initialise
 from vggnet.nn.network import Network, NetworkBase
-from vggnet.weights import Convention, Label, Source, open_model
+from vggnet.weights import Convention, Source
 from vggnet.weights.formats import native
 from vggnet.weights.fusion import fused
+from vggnet.weights.model import as_labels
 
 
 def create(
@@ -28,31 +32,49 @@ def create(
     >>> net.conv1_1.out_channels, net.fc8.out_channels
     (16, 10)
     """
-    if isinstance(labels, str) or not isinstance(labels, Iterable):
-        raise VGGError(f'labels are the names of the classes, as in ["cat", "dog"], not {labels!r}')
-    named = tuple(Label(str(label)) for label in labels)
+    named = as_labels(labels)
     if named:
         variation.setdefault("classes", len(named))
     architecture = resolve(architecture, **variation)
     if named and len(named) != architecture.class_count:
         raise VGGError(f"there are {len(named)} labels for {architecture.class_count} classes")
+    convention = convention_for(init, Convention()).for_channels(architecture.in_channels)
     with torch.device("meta"):
         try:
-            net = Network(architecture, convention_for(init, Convention()), named)
+            net = Network(architecture, convention, named)
         except KeyError as error:  # a layer named like a module's attribute, such as `train`
             raise VGGError(f"a layer needs another name, since in the module the {error.args[0]}") from error
     initialise(net.to_empty(device=torch.get_default_device()), init)
     return net
 
 
-def load(source: Source = "vgg16", *, head: bool = True, convention: str | None = None) -> Network:
+def load(
+    source: Source | nn.Module = "vgg16",
+    *,
+    head: bool = True,
+    convention: str | None = None,
+    classes: int | None = None,
+    labels: Iterable[str] = (),
+    in_channels: int | None = None,
+) -> Network:
     """Return a pretrained network by name, or one from a file of ours, PyTorch's, Keras's or Caffe's, in eval mode.
 
     `head=False` gives the trunk alone. `convention` names the input that another library's weights take, such as
-    "torchvision" or "caffe". The network itself takes RGB in [0, 1] whichever it is.
+    "torchvision" or "caffe". The network itself takes RGB in [0, 1] whichever it is. A torchvision VGG, or one of
+    our networks, is copied.
+
+    Another number of `classes`, or of `labels` to name them, gives a new output layer. `in_channels` adapts the first
+    filters to another input, such as grey.
+
+    >>> net = load("vgg16", labels=["benign", "malignant"], in_channels=1)
+    >>> net.conv1_1.in_channels, net.fc8.out_channels
+    (1, 2)
     """
-    model = open_model(source, convention)
-    net = Network.from_model(model if head else model.trunk)
+    model = open_any(source, convention)
+    model = with_classes(model if head else model.trunk, classes, as_labels(labels))
+    if in_channels is not None:
+        model = with_in_channels(model, in_channels)
+    net = Network.from_model(copy.deepcopy(model) if isinstance(source, nn.Module) else model)
     net.checks_range = True
     return net
 

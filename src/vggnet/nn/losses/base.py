@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from vggnet.architecture.geometry import smallest_input
 from vggnet.errors import VGGError
-from vggnet.nn.devices import at_least_float32
+from vggnet.images.channels import IMAGE_CHANNELS, LUMA
+from vggnet.nn.devices import at_least_float32, on_device_of
 from vggnet.nn.frozen import Frozen
 from vggnet.nn.losses.fused import fused_loss
 from vggnet.nn.losses.objective import Objective
@@ -26,7 +27,10 @@ Features = Mapping[str, Tensor]
 
 
 class FeatureLoss(nn.Module):
-    """Compares (N, 3, H, W) or grey (N, 1, H, W) images by a network's features. It has no parameters or buffers."""
+    """Compares (N, 3, H, W) or grey (N, 1, H, W) images by a network's features. It has no parameters or buffers.
+
+    A grey network gets the brightness of RGB. One with other channels takes only those.
+    """
 
     def __init__(self, model: Model, terms: Sequence[Term], value_range: Sequence[float], memory: float | None) -> None:
         super().__init__()
@@ -50,7 +54,7 @@ class FeatureLoss(nn.Module):
 
     def _encode(self, target: Tensor, terms: Sequence[Term]) -> Features:
         with torch.no_grad():
-            encoded = self._objective.value.encode(self._as_rgb(target, "the target", checks=True), terms)
+            encoded = self._objective.value.encode(self._as_input(target, "the target", checks=True), terms)
         return {f"{self._fingerprint}:{key}": tensor for key, tensor in encoded.items()}
 
     def _values(self, input: Tensor, target: Tensor | Features, style: Features | None = None) -> Tensor:
@@ -75,7 +79,7 @@ class FeatureLoss(nn.Module):
         self, x: Tensor, target: Tensor | Features, style: Features | None = None
     ) -> tuple[Tensor, Tensor | None, dict[str, Tensor]]:
         """Return the input, the target's images if any term needs them, and the other terms' encoded targets."""
-        x = self._as_rgb(x, "the input", checks=False)
+        x = self._as_input(x, "the input", checks=False)
         grams = [term for term in self._objective.value.terms if isinstance(term, Gram)]
         if style is not None and not (grams and isinstance(style, Mapping)):
             raise VGGError("style takes what encode_style gives, in a loss that has Gram terms")
@@ -85,7 +89,7 @@ class FeatureLoss(nn.Module):
         if isinstance(target, Mapping):
             encoded |= self._decode(target, unencoded, x)
         elif unencoded:
-            y = self._as_rgb(target, "the target", checks=True)
+            y = self._as_input(target, "the target", checks=True)
             if y.device != x.device:
                 raise VGGError(f"the input is on {x.device} and the target on {y.device}: move one of them")
             if y.shape[2:] != x.shape[2:] and any(term not in grams for term in unencoded):
@@ -114,20 +118,25 @@ class FeatureLoss(nn.Module):
             encoded[TARGET_PIXELS] = pixels.detach().to(x)
         return encoded
 
-    def _as_rgb(self, x: Tensor, role: str, checks: bool) -> Tensor:
-        """Return a batch as RGB in [0, 1], not clamped, in float32 or better. Only a target `checks` its range."""
+    def _as_input(self, x: Tensor, role: str, checks: bool) -> Tensor:
+        """Return a batch as the network takes it, not clamped, in float32 or better. A target `checks` its range."""
         if not (isinstance(x, Tensor) and x.is_floating_point()):
             actual = x.dtype if isinstance(x, Tensor) else type(x).__name__
             raise VGGError(f"{role} must be a float tensor, not {actual}")
-        if x.ndim != 4 or x.shape[1] not in (1, 3) or not len(x):
-            raise VGGError(f"{role} must have the shape (N, 3, H, W), or (N, 1, H, W) if grey, not {tuple(x.shape)}")
+        channels = self.net.architecture.in_channels
+        takes_images = channels in IMAGE_CHANNELS
+        if x.ndim != 4 or x.shape[1] not in (IMAGE_CHANNELS if takes_images else [channels]) or not len(x):
+            shape = "(N, 3, H, W), or (N, 1, H, W) if grey" if takes_images else f"(N, {channels}, H, W)"
+            raise VGGError(f"{role} must have the shape {shape}, not {tuple(x.shape)}")
         self._check_size(x)
         if checks and not is_tracing() and self._checks_range:
             check_range(x, self.value_range)
             self._checks_range = False
         x = at_least_float32(x)
+        if x.shape[1] > channels:
+            x = (x * on_device_of(x, LUMA)[:, None, None]).sum(1, keepdim=True)
         low, high = self.value_range
-        return (x if (low, high) == (0, 1) else (x - low) / (high - low)).expand(-1, 3, -1, -1)
+        return (x if (low, high) == (0, 1) else (x - low) / (high - low)).expand(-1, channels, -1, -1)
 
     def _check_size(self, x: Tensor) -> None:
         layers, needed = self._objective.value.tiler.layers, self._objective.value.tiler.smallest_side

@@ -9,17 +9,18 @@ from typing import NamedTuple
 
 import torch
 from safetensors.torch import load
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from vggnet.architecture import AveragePool, L2Pool, Layer, MaxPool
 from vggnet.engine.backend import ABSOLUTE, SQUARED, UNIT_SQUARED
 from vggnet.errors import VGGError, check_choice
+from vggnet.nn.from_module import open_any
 from vggnet.nn.frozen import check_freezable
 from vggnet.nn.losses.base import FeatureLoss, Features
 from vggnet.nn.losses.terms import PIXELS, Difference, Gram, Similarity, Term
 from vggnet.nn.network import NetworkBase
-from vggnet.weights import Model, Source, open_model
+from vggnet.weights import Model, Source
 
 Layers = Mapping[str, float] | Sequence[str]
 
@@ -60,7 +61,7 @@ class PerceptualLoss(FeatureLoss):
         value_range: Sequence[float],
         distance: str | None = None,
         style: Layers | None = None,
-        model: Source | NetworkBase | None = None,
+        model: Source | nn.Module | None = None,
         convention: str | None = None,
         pooling: str = "max",
         memory: float | None = None,
@@ -119,7 +120,7 @@ class LPIPS(FeatureLoss):
         *,
         value_range: Sequence[float],
         spatial: bool = False,
-        model: Source | NetworkBase = "vgg16",
+        model: Source | nn.Module = "vgg16",
         convention: str | None = None,
         memory: float | None = None,
     ) -> None:
@@ -143,7 +144,7 @@ class DISTS(FeatureLoss):
         self,
         *,
         value_range: Sequence[float],
-        model: Source | NetworkBase = "vgg16",
+        model: Source | nn.Module = "vgg16",
         convention: str | None = None,
         memory: float | None = None,
     ) -> None:
@@ -157,9 +158,9 @@ class DISTS(FeatureLoss):
         return self._values(x, target)
 
 
-def _model_up_to(source: Source | NetworkBase, convention: str | None, names: Iterable[str], pooling: str) -> Model:
+def _model_up_to(source: Source | nn.Module, convention: str | None, names: Iterable[str], pooling: str) -> Model:
     """Return a model as far as the deepest of `names`, with its max-pools replaced by `pooling`."""
-    model = open_model(source, convention)
+    model = open_any(source, convention)
     architecture = model.architecture
     pooling = check_choice("pooling", pooling, POOLINGS)
     if not (depths := [architecture.index(name) for name in names]):
@@ -180,17 +181,16 @@ def _pooled(layer: Layer, pooling: str) -> Layer:
 
 
 def _calibrated(
-    metric: str, model: Source | NetworkBase, convention: str | None, pooling: str
+    metric: str, model: Source | nn.Module, convention: str | None, pooling: str
 ) -> tuple[Model, dict[str, Tensor]]:
     """Return the model for a metric, and its authors' weights for each layer's channels."""
     stored = load((files(__package__) / "calibration" / f"{metric}.safetensors").read_bytes())
     weights = {PIXELS if name == "pixels" else name: stored[name] for name in sorted(stored)}
     net = _model_up_to(model, convention, filter(None, weights), pooling)
-    for name in filter(None, weights):
-        if net.architecture.shapes()[name].channels != weights[name].shape[-1]:
-            raise VGGError(
-                f"{metric.upper()} is calibrated on VGG-16, whose {name} has {weights[name].shape[-1]} channels"
-            )
+    shapes = {PIXELS: net.architecture.input_shape} | net.architecture.shapes()
+    for name in sorted(weights):
+        if shapes[name].channels != (channels := weights[name].shape[-1]):
+            raise VGGError(f"{metric.upper()} is calibrated on VGG-16, whose {name or 'input'} has {channels} channels")
     return net, weights
 
 

@@ -26,7 +26,7 @@ type Encoded = Mapping[str, Tensor]
 class Objective:
     """A sum of terms that compare a network's features of `x` with those of a target, in tiles if memory is short.
 
-    Images are (N, 3, H, W) in [0, 1]. A term takes its target from `encoded` if its key is there, and otherwise from
+    Images are (N, C, H, W) in [0, 1]. A term takes its target from `encoded` if its key is there, and otherwise from
     the images `y`. A target holds N images, or one for all.
     """
 

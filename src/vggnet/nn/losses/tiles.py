@@ -64,6 +64,7 @@ class Tiler:
 
     def __init__(self, architecture: Architecture, names: Collection[str]) -> None:
         self.layers = architecture.up_to(max((name for name in names if name != PIXELS), key=architecture.index))
+        self.channels = architecture.in_channels
         self.smallest_side = smallest_input(self.layers)
         fields = {layer.name: receptive_field(self.layers[:depth]) for depth, layer in enumerate(self.layers, 1)}
         self.strides = {PIXELS: 1} | {name: field.stride for name, field in fields.items()}
@@ -75,7 +76,7 @@ class Tiler:
 
     def shapes(self, height: int, width: int) -> dict[str, Shape]:
         """Return each layer's output shape for one image."""
-        shape = Shape(3, height, width)
+        shape = Shape(self.channels, height, width)
         return {PIXELS: shape} | {step.layer.name: step.output for step in walk(self.layers, shape)}
 
     def split(self, images: int, height: int, width: int, max_pixels: int) -> tuple[list[slice], list[Tile]]:
