@@ -9,7 +9,7 @@ from numbers import Real
 import numpy as np
 import torch
 from PIL import Image, ImageStat
-from torch import Tensor
+from torch import Tensor, nn
 
 from vggnet import images
 from vggnet.errors import VGGError
@@ -17,6 +17,7 @@ from vggnet.images import Picture, PixelRange
 from vggnet.images.boxes import Size
 from vggnet.images.geometry import check_size
 from vggnet.nn.devices import find_device, refusing_oom
+from vggnet.nn.factory import load
 from vggnet.nn.network import NetworkBase
 from vggnet.style.optimisation import Canvas, StyleLoss
 from vggnet.tasks.members import choose_pixel_range
@@ -64,7 +65,7 @@ def stylize(
     blend: Sequence[float] | None = None,
     keep_colours: bool = False,
     steps: int | None = None,
-    model: Source | NetworkBase = "vgg16",
+    model: Source | nn.Module = "vgg16",
     convention: str | None = None,
     memory: float | None = None,
     device: str = "cpu",
@@ -85,10 +86,13 @@ def stylize(
     _check_range(1, size=size, steps=1 if steps is None else steps)
     _check_range(MIN_FACTOR, strength=strength, style_scale=style_scale)
     to_tensor = partial(_to_tensor, device=find_device(device))
-    read = partial(images.read_named, pixel_range=choose_pixel_range(model, convention, pixel_range))
+    if not isinstance(model, NetworkBase):
+        model, convention = load(model, head=False, convention=convention), None
+    images.check_channels(model.architecture)
+    read = partial(images.read_named, pixel_range=choose_pixel_range(model, pixel_range))
     photo = content_image = read(content)
     style_images = [read(picture) for picture in images.several(style)]
-    if keep_colours:
+    if keep_colours or model.architecture.in_channels == 1:  # a grey model has no say in colours
         content_image = photo.convert("L")
         style_images = [_match_brightness(image, content_image) for image in style_images]
     levels = schedule(photo.size, size, steps)

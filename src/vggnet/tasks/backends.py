@@ -7,6 +7,7 @@ import numpy as np
 
 from vggnet.engine.backend import BackendCache
 from vggnet.engine.plan import check_supported
+from vggnet.images import with_channels
 from vggnet.images.protocols import Pixels
 from vggnet.weights import Floats, Model
 
@@ -21,7 +22,10 @@ class TaskBackend(Protocol):
     """Runs one model on one device. It packs the weights at its first call, and a pickle or copy holds none packed."""
 
     def activations(self, views: Sequence[Pixels], names: Iterable[str], threads: int) -> dict[str, Floats]:
-        """Return the named layers' (N, C, h, w) outputs for N views of one size, each (H, W, 3) bytes."""
+        """Return the named layers' (N, C, h, w) outputs for N views of one size, each (H, W, 3) bytes.
+
+        A grey model gets their brightness.
+        """
 
     def class_gradients(self, maps: Floats, layer: str, classes: Sequence[int], threads: int) -> Iterator[Floats]:
         """Yield the (C, h, w) gradient of each class's mean score, for a layer's (1, C, h, w) output."""
@@ -55,7 +59,8 @@ class CpuTaskBackend(TaskBackend):
         return self._cache.get("cpu", lambda model: CpuEngine(model, self._cache.precision))
 
     def activations(self, views: Sequence[Pixels], names: Iterable[str], threads: int) -> dict[str, Floats]:
-        x = np.stack(views, dtype=np.float32).transpose(0, 3, 1, 2)
+        channels = self._cache.model.architecture.in_channels
+        x = np.stack([with_channels(view, channels) for view in views], dtype=np.float32).transpose(0, 3, 1, 2)
         x /= 255
         return self._engine.activations(x, names, threads=threads)
 

@@ -30,8 +30,9 @@ class Prediction(NamedTuple):
 class Classifier:
     """Predicts the most probable classes of images.
 
-    `model` is a pretrained name, a model file, a network, or a list of those, whose probabilities are averaged. The
-    classifier keeps a snapshot of the weights. `options` are those of `InferenceOptions`, such as `protocol="dense"`.
+    `model` is a pretrained name, a model file, a network, a torchvision VGG, or a list of those, whose probabilities
+    are averaged. The classifier keeps a snapshot of the weights. `options` are those of `InferenceOptions`, such as
+    `protocol="dense"`.
 
     >>> Classifier("vgg16")("examples/cat.jpg", top=1)
     [Prediction(index=285, label='Egyptian cat', probability=0.598...)]
@@ -47,7 +48,7 @@ class Classifier:
     @overload
     def __call__(self, pictures: Iterable[Picture], top: int = 5) -> list[list[Prediction]]: ...
     def __call__(self, pictures: Any, top: int = 5) -> Any:
-        """Return the `top` classes of a path, a PIL image or an (H, W, C) array; of several images, a list of those."""
+        """Return the `top` classes of an image, in any form that `images.read` takes; of several, a list."""
         return collect(self.each(pictures, top), pictures)
 
     def each(self, pictures: Iterable[Picture], top: int = 5) -> Results[list[Prediction]]:

@@ -7,13 +7,13 @@ from unicodedata import normalize
 
 import numpy as np
 import torch
+from torch import nn
 
 from vggnet import images
 from vggnet.errors import PictureError, VGGError, check_choice
 from vggnet.images import Picture, PixelRange
 from vggnet.nn.devices import find_device, refusing_oom
 from vggnet.nn.losses.modules import DISTS, LPIPS
-from vggnet.nn.network import NetworkBase
 from vggnet.tasks.members import choose_pixel_range
 from vggnet.weights import Floats, Source
 
@@ -22,7 +22,7 @@ OOM_HINT = "use smaller images"
 
 
 class Comparer:
-    """Measures how different two images of the same size look. Each is a path, a PIL image or an array.
+    """Measures how different two images of the same size look. Each is anything that `images.read` takes.
 
     >>> cat = np.asarray(images.read("examples/cat.jpg", 64))
     >>> lpips = Comparer("lpips")
@@ -34,7 +34,7 @@ class Comparer:
         self,
         metric: str = "lpips",
         *,
-        model: Source | NetworkBase = "vgg16",
+        model: Source | nn.Module = "vgg16",
         convention: str | None = None,
         device: str = "cpu",
         precision: str = "float32",
@@ -44,7 +44,8 @@ class Comparer:
         loss_type = METRICS[check_choice("metric", metric, METRICS)]
         self._loss = loss_type(value_range=(0, 255), model=model, convention=convention)
         self._loss.net.precision = precision
-        self.pixel_range = choose_pixel_range(self._loss.net, convention, pixel_range)
+        images.check_channels(self._loss.net.architecture)
+        self.pixel_range = choose_pixel_range(self._loss.net, pixel_range)
 
     @refusing_oom(OOM_HINT)
     def __call__(self, first: Picture, second: Picture) -> float:

@@ -71,7 +71,7 @@ class Embedder:
     def __call__(
         self, pictures: Picture | Iterable[Picture], *, skip_unreadable: bool = False, progress: Progress = no_progress
     ) -> Embedding:
-        """Return the descriptors of paths, PIL images or arrays, and of the images in any folders among them."""
+        """Return the descriptors of the images, and of those in any folders among them."""
         inputs = list(_expand_folders(images.several(pictures)))
         descriptors = np.empty((len(inputs), self.length), np.float32)
         paths: list[Picture] = []

@@ -4,22 +4,29 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple, TypedDict
+from typing import TYPE_CHECKING, NamedTuple, TypedDict
 
 import numpy as np
 
-from vggnet.architecture import Architecture, canonical_name
+from vggnet.architecture import Architecture
 from vggnet.architecture.geometry import smallest_input
 from vggnet.engine.backend import PRECISIONS
 from vggnet.errors import VGGError, check_choice
-from vggnet.images import PixelRange, checked_range
+from vggnet.images import PixelRange, check_channels, checked_range
 from vggnet.images.protocols import Protocol
 from vggnet.tasks.backends import TaskBackend, task_backend_for
 from vggnet.weights import HoldsModel, Label, Model, Source, open_model
 from vggnet.weights.fusion import fused
 
-type Models = Source | HoldsModel | Sequence[Source | HoldsModel]
-"""Pretrained names, files or networks. A name or file written as `vgg16@256,384` has its own scales."""
+if TYPE_CHECKING:
+    from torch import nn
+
+    from vggnet.nn.network import NetworkBase
+
+type AnyModel = Source | HoldsModel | nn.Module
+"""A pretrained name, a file, one of our networks or a torchvision VGG."""
+type Models = AnyModel | Sequence[AnyModel]
+"""A name or file written as `vgg16@256,384` has its own scales."""
 type LayerChoice = str | Callable[[Architecture], str]
 """A layer's name, or a function that picks one for each architecture."""
 
@@ -54,16 +61,27 @@ class Member(NamedTuple):
         return self.model.architecture.regression != "none"
 
 
-def load_member(
-    source: Source | HoldsModel, options: InferenceOptions, layer: LayerChoice, default_protocol: str
-) -> Member:
+def open_for_images(source: AnyModel, convention: str | None) -> Model:
+    """Return a task's model, unless no image can feed it. Only another library's module imports PyTorch."""
+    if isinstance(source, str | os.PathLike | HoldsModel):
+        model = open_model(source, convention)
+    else:
+        from vggnet.nn.from_module import open_any
+
+        model = open_any(source, convention)
+    check_channels(model.architecture)
+    return model
+
+
+def load_member(source: AnyModel, options: InferenceOptions, layer: LayerChoice, default_protocol: str) -> Member:
     """Open a model, and check that its protocol's scales are large enough for the layer."""
     if isinstance(source, str) and (match := re.fullmatch(r"(.+)@(\d+(?:,\d+)*)", source)):
         source = match[1]
         options = options | {"scales": [int(scale) for scale in match[2].split(",")]}
-    model = open_model(source, options.get("convention"))
+    model = open_for_images(source, options.get("convention"))
     architecture = model.architecture
-    name = architecture.name if isinstance(source, HoldsModel) else os.fspath(source)
+    path = os.fspath(source) if isinstance(source, str | os.PathLike) else None
+    name = path or architecture.name
     protocol = _choose_protocol(model, options, default_protocol)
     layer = layer(architecture) if callable(layer) else layer
     layers = architecture.up_to(layer)
@@ -72,7 +90,7 @@ def load_member(
         raise VGGError(f"a scale of {min(protocol.scales)} is too small: {name} needs at least {min_scale} here")
     if layers[-1] in architecture.trunk_layers:
         model = model.trunk  # so that the head, which is most of the weights, is never read
-    snapshot = fused(model).snapshot(copy=isinstance(source, HoldsModel))  # a live network's weights may change
+    snapshot = fused(model).snapshot(copy=path is None)  # a live network's weights may change
     precision = check_choice("precision", options.get("precision") or "float32", PRECISIONS)
     backend = task_backend_for(snapshot, options.get("device"), precision)
     return Member(name, snapshot, backend, precision, protocol, layer)
@@ -97,17 +115,11 @@ def _choose_protocol(model: Model, options: InferenceOptions, default: str) -> P
     return protocol
 
 
-def choose_pixel_range(
-    model: Source | HoldsModel, convention: str | None, pixel_range: PixelRange | None
-) -> PixelRange | None:
+def choose_pixel_range(network: NetworkBase, pixel_range: PixelRange | None) -> PixelRange | None:
     """Return `pixel_range`, or else the one that the model records. This is for tasks that have no protocol."""
     if pixel_range is not None:
         return checked_range(pixel_range)
-    if isinstance(model, str) and canonical_name(model):  # published weights record none
-        return None
-    holder = model if isinstance(model, HoldsModel) else open_model(model, convention)  # `to_model` would copy weights
-    protocol: Protocol | None = getattr(holder, "protocol", None)
-    return protocol.pixel_range if protocol else None
+    return network.protocol.pixel_range if network.protocol else None
 
 
 def shared_labels(members: Sequence[Member]) -> tuple[Label, ...]:

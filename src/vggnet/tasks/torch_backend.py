@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 import torch
 
+from vggnet.images import with_channels
 from vggnet.images.protocols import Pixels
 from vggnet.nn.devices import find_device, refusing_oom
 from vggnet.nn.frozen import Frozen
@@ -22,7 +23,8 @@ class TorchTaskBackend:
 
     @refusing_oom(OOM_HINT)
     def activations(self, views: Sequence[Pixels], names: Iterable[str], threads: int) -> dict[str, Floats]:
-        x = torch.from_numpy(np.stack(views)).to(self.device).movedim(-1, 1) / 255  # bytes travel four times as fast
+        pixels = with_channels(np.stack(views), self._net.architecture.in_channels)
+        x = torch.from_numpy(pixels).to(self.device).movedim(-1, 1) / 255  # bytes travel four times as fast
         return {name: maps.float().numpy(force=True) for name, maps in self._net.activations(x, names).items()}
 
     def class_gradients(self, maps: Floats, layer: str, classes: Sequence[int], threads: int) -> Iterator[Floats]:

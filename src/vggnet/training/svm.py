@@ -26,13 +26,13 @@ from vggnet.datasets.parts import Parts
 from vggnet.errors import PictureError, VGGError
 from vggnet.tasks.embed import Embedder, unit_length
 from vggnet.tasks.evaluate.report import wilson
-from vggnet.tasks.members import InferenceOptions, Member
+from vggnet.tasks.members import AnyModel, InferenceOptions, Member
 from vggnet.training.run_folder import RunFolder
 from vggnet.training.settings import Recipe
 from vggnet.utils.files import check_writable
 from vggnet.utils.progress import Progress, no_progress
 from vggnet.utils.threads import interruptibly
-from vggnet.weights import Floats, Label, Model, Source
+from vggnet.weights import Floats, Label, Model
 from vggnet.weights.formats import native
 
 PENALTIES = (1.0, 10.0, 100.0)
@@ -65,7 +65,7 @@ class SvmResult(NamedTuple):
 def train_svm(
     folder: str | os.PathLike[str],
     out: str | os.PathLike[str],
-    model: Source = "vgg16",
+    model: AnyModel = "vgg16",
     *,
     task: str | None = None,
     progress: Progress = no_progress,
@@ -83,7 +83,7 @@ def train_svm(
 
 
 def fit_and_save(
-    data: Parts, out: Path, model: Source, progress: Progress, inference_options: InferenceOptions
+    data: Parts, out: Path, model: AnyModel, progress: Progress, inference_options: InferenceOptions
 ) -> SvmResult:
     """Do the work of `train_svm`, for a caller that has made sure that `out` may be written."""
     _check_class_counts([example.label for example in data.train])

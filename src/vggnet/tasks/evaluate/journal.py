@@ -47,7 +47,7 @@ class Journal:
     """
 
     def __init__(self, folder: Path, members: Sequence[Member], with_boxes: bool) -> None:
-        models = [(_fingerprint(member.model), member.protocol, member.precision) for member in members]
+        models = [(fingerprint(member.model), member.protocol, member.precision) for member in members]
         key = repr((metadata.version("vggnet"), folder.resolve(), models, with_boxes)).encode()
         self._path = user_cache_path("vggnet") / "evaluations" / f"{hashlib.sha256(key).hexdigest()[:32]}.log"
         self._unclaimed: dict[str, tuple[str, ImageRecord]] = {}  # by path: the stamp and record of an earlier run
@@ -93,7 +93,7 @@ class Journal:
                         journal.unlink()
 
 
-def _fingerprint(model: Model) -> str:
+def fingerprint(model: Model) -> str:
     """Return a hash of everything in a model that decides a result."""
     digest = hashlib.sha256(repr((model.architecture, model.convention, model.labels)).encode())
     tensors = Snapshot.of(model.tensors)
