@@ -1,7 +1,7 @@
 """The network that a run starts from: new or trained weights, a new head, and a linear probe for its output layer."""
 
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from math import ceil
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ import torch
 from vggnet.architecture import Architecture, canonical_name, resolve
 from vggnet.architecture.layers import BatchNorm, Conv, Dropout, FullyConnected, GlobalPool, Layer, ReLU
 from vggnet.errors import VGGError
+from vggnet.images import check_channels
 from vggnet.nn.accelerate import accelerate
 from vggnet.nn.factory import create, load
 from vggnet.nn.freeze import freeze
@@ -40,14 +41,20 @@ PROBE_C = 20
 class ModelInit:
     """Makes the network to train. It opens its models before the images are read, to refuse a wrong one at once."""
 
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: Recipe, unsaved: Mapping[str, Network]) -> None:
+        """`unsaved` has the networks that the recipe names by files which are not written yet."""
+
+        def opened(source: str) -> Network:
+            return unsaved[source] if source in unsaved else load(source, convention=recipe.convention)
+
         is_name = canonical_name(recipe.model) is not None
         has_weights = recipe.pretrained if is_name else Path(recipe.model).suffix.lower() != ".json"
         shape: dict[str, Any] = {key: value for key in SHAPE_SETTINGS if (value := getattr(recipe, key)) is not None}
         _check_settings(recipe, has_weights, shape)
-        self._trained = load(recipe.model, convention=recipe.convention) if has_weights else None
-        self._shallower = load(recipe.init_from, convention=recipe.convention) if recipe.init_from else None
+        self._trained = opened(recipe.model) if has_weights else None
+        self._shallower = opened(recipe.init_from) if recipe.init_from else None
         self.architecture = self._trained.architecture if self._trained else resolve(recipe.model, **shape)
+        check_channels(self.architecture)
         protocol = self._trained.protocol if self._trained else None
         self.pixel_range = protocol.pixel_range if protocol else None
         """The range that the trained model records."""
@@ -84,7 +91,7 @@ class ModelInit:
         output_name = getattr(net.architecture.output_conv, "name", "")
         if recipe.localises and output_name:
             getattr(net, output_name).weight.detach()[len(classes) :] = 0  # random boxes take long to unlearn
-        net.convention = convention_for(recipe.init, context.stats.convention)
+        net.convention = convention_for(recipe.init, context.stats.convention).for_channels(architecture.in_channels)
         if self._shallower:
             start_from(net, self._shallower)
         if trained := self._trained:

@@ -34,6 +34,10 @@ class RunFolder:
         """Return the path of the model that a stage has kept so far."""
         return self.path / f"stage{stage_number}.safetensors"
 
+    def start_model(self, fingerprint: str) -> Path:
+        """Return the path that keeps a network which the run was given. Other weights get another path."""
+        return self.path.absolute() / f"start-{fingerprint[:12]}.safetensors"
+
     def side_files(self) -> list[Path]:
         """Return the paths of what a run writes besides its model and its checkpoint."""
         stages = (path for path in self.path.glob("stage*.safetensors") if path.stem.removeprefix("stage").isdigit())

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +17,10 @@ from vggnet.errors import VGGError
 from vggnet.images.boxes import ENOUGH_OVERLAP
 from vggnet.images.protocols import Protocol
 from vggnet.nn.devices import refusing_oom
+from vggnet.nn.factory import load, save
+from vggnet.nn.network import Network
 from vggnet.tasks.classify import Classifier
+from vggnet.tasks.evaluate.journal import fingerprint
 from vggnet.tasks.evaluate.report import wilson
 from vggnet.tasks.locate.locator import Locator
 from vggnet.training.checkpoint import FINGERPRINT_KEY, open_run, resumable
@@ -83,16 +87,18 @@ def train(
 
     `recipe` is `finetune`, `modern`, `paper`, `localise`, `paper-localise` or a TOML file, and `settings` change its
     fields, as in `train("cifar10", "run", "modern", model="vgg11", width=0.5, epochs=10)`. `labels` is a file of
-    labels or boxes, or a folder of those; boxes are looked for in `folder` by default.
+    labels or boxes, or a folder of those; boxes are looked for in `folder` by default. If `model` is a network, a copy
+    of it is trained.
     """
+    run = RunFolder(Path(out).expanduser())
+    settings, unsaved = _name_networks(settings, run)
     overrides = RecipeOverrides.parse(recipe, settings)
     draft = overrides.draft()
-    run = RunFolder(Path(out).expanduser())
     with join_process_group(device) as group, _torch_settings(threads, group.device) as threads, closing(run):
         if not group.is_rank0:
             progress, say = no_progress, lambda message: None
         data = TrainingData.find(Path(folder).expanduser(), Path(labels).expanduser() if labels else None, draft)
-        init = ModelInit(draft)
+        init = ModelInit(draft, unsaved)
         pixel_range = draft.pixel_range or init.pixel_range
 
         # A checkpoint's statistics spare a pass over the images, if all that they depend on is the same.
@@ -128,6 +134,8 @@ def train(
         net, state = init.prepare(context, checkpoint, progress)
         loop = TrainingLoop(net, context, run, identity, state, checkpoint_seconds, progress, say)
         group.run_on_rank0(lambda: loop.prepare_folder(overrides.base, resumes=checkpoint is not None))
+        for file, network in unsaved.items():
+            group.run_on_rank0(partial(save, network, file))
         loop.run(checkpoint.optimiser_state if checkpoint else {})
         try:
             correct = _count_correct(run, context, threads, progress) if group.is_rank0 and data.val else None
@@ -149,6 +157,20 @@ def train(
         unreadable=unreadable,
         leads=group.is_rank0,
     )
+
+
+def _name_networks(settings: dict[str, Any], run: RunFolder) -> tuple[dict[str, Any], dict[str, Network]]:
+    """Return the settings with a path in place of each network, and copies of the networks by those paths.
+
+    A recipe holds only files, so that it can resume and repeat its run.
+    """
+    paths, networks = {}, {}
+    for key, value in settings.items():
+        if key in ("model", "init_from") and isinstance(value, torch.nn.Module):
+            network = load(value, convention=settings.get("convention"))
+            paths[key] = str(run.start_model(fingerprint(network.to_model())))
+            networks[paths[key]] = network
+    return settings | paths, networks
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from vggnet.datasets import Example
 from vggnet.errors import PictureError, VGGError
 from vggnet.images import boxes
 from vggnet.images.boxes import Coordinates
+from vggnet.images.channels import LUMA, with_channels
 from vggnet.images.protocols import Pixels, centre
 from vggnet.training.context import RunContext
 from vggnet.training.data.augment import Augmentation, RandomCrop, crop_pixels, cutmix
@@ -38,14 +39,14 @@ class MicroBatch(NamedTuple):
     """The crops of one forward pass, on the CPU."""
 
     pixels: Tensor
-    """(N, H, W, 3) bytes, which reach a GPU four times sooner than floats."""
+    """(N, H, W, C) bytes, which reach a GPU four times sooner than floats."""
     colour_shifts: Tensor
-    """(N, 3)."""
+    """(N, C)."""
     targets: Tensor
     """(N, classes), with each class's share of an image. For boxes, (N, positions, 6) from `box_targets`."""
 
     def images(self, device: torch.device) -> Tensor:
-        """Return the network's (N, 3, H, W) input, stored channels last, which every convolution then keeps."""
+        """Return the network's (N, C, H, W) input, stored channels last, which every convolution then keeps."""
         x = self.pixels.to(device).float().div_(255).add_(self.colour_shifts.to(device)[:, None, None])
         return x.permute(0, 3, 1, 2)
 
@@ -57,6 +58,7 @@ class BatchLoader:
         recipe = context.recipe
         self.seed = recipe.seed, stage_number
         self._context = context
+        self._channels = architecture.in_channels
         self._stage = recipe.stages[stage_number - 1]
         self._micro_batch_size = recipe.micro_batch or _default_micro_batch_size(architecture)
         scales, covariance = self._stage.scales, context.stats.covariance
@@ -103,6 +105,8 @@ class BatchLoader:
 
     def _load(self, requests: Sequence[CropRequest], colour_shifts: Floats) -> MicroBatch:
         pixels, targets = map(np.stack, zip(*self._context.reader.map(self._load_crop, requests), strict=True))
+        if self._channels == 1:
+            colour_shifts = colour_shifts @ np.array(LUMA, np.float32)[:, None]
         return MicroBatch(*map(torch.from_numpy, (pixels, colour_shifts, targets)))
 
     def _load_crop(self, request: CropRequest) -> tuple[Pixels, Floats]:
@@ -121,7 +125,7 @@ class BatchLoader:
         else:
             targets = np.zeros(len(data.classes), np.float32)
             targets[data.class_indices[label]] = 1
-        return crop_pixels(pixels, frame), targets
+        return with_channels(crop_pixels(pixels, frame), self._channels), targets
 
 
 def _default_micro_batch_size(architecture: Architecture) -> int:
