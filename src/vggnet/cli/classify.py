@@ -47,7 +47,7 @@ def print_predictions(results: Results[Predictions], count: int, as_json: bool) 
     for number, (path, result) in enumerate(progress(results, total=count), 1):
         if isinstance(result, PictureError):
             failures += 1
-            warn(f"{path}: {result}")
+            warn(f"{path!s}: {result}")
         if as_json:  # one list, an entry to a line
             show(("[" if number == 1 else " ") + _as_json(path, result) + ("]" if number == count else ","))
         elif not isinstance(result, PictureError):

@@ -144,9 +144,7 @@ def _plain_branches(module: nn.Module) -> list[list[nn.Module]]:
 
 
 def _engine_layer(module: nn.Module) -> Layer | None:
-    if type(module) in CONV_TYPES:
-        return match_conv(cast(nn.Conv2d, module), "layer")
-    return match_layer(module) if type(module) in (nn.BatchNorm2d, nn.MaxPool2d) else None
+    return match_layer(module) if type(module) in (*CONV_TYPES, nn.BatchNorm2d, nn.MaxPool2d) else None
 
 
 def _conv_fits(module: nn.Conv2d, x: Tensor) -> bool:

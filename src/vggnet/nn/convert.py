@@ -73,7 +73,9 @@ def to_module(layer: Layer, inputs: int) -> nn.Module:
 
 def match_layer(module: nn.Module, name: str = "layer") -> Layer | None:
     """Return the layer that computes what a module does now, or None."""
-    if not type(module).__module__.startswith(("torch.nn.", Branches.__module__)):  # a subclass could compute anything
+    if not type(module).__module__.startswith(
+        ("torch.nn.", Branches.__module__, "vggnet.nn.accelerate")
+    ):  # a subclass could compute anything
         return None
     match module:
         case nn.Conv2d():
