@@ -7,6 +7,7 @@ import pytest
 import torch
 from support import ROOT
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from vggnet.nn import compat
 
@@ -76,3 +77,18 @@ def test_no_other_file_uses_pytorchs_private_names():
     private = re.compile(r'(?<!")\btorch(\.\w+)*\._[A-Za-z]|(?<!self)\._(modules|apply|parameters|\w*_hooks?)\b')
     files = [path.name for path in (ROOT / "src").rglob("*.py") if private.search(path.read_text("utf-8"))]
     assert files == ["compat.py"]
+
+
+def test_a_call_is_plain_only_if_nothing_watches_it():
+    x = torch.ones(1)
+    assert compat.is_plain_call(x) and not compat.is_plain_call(torch.nn.Parameter(x))
+    for watcher in (FlopCounterMode(display=False), torch.profiler.profile()):
+        with watcher:
+            assert not compat.is_plain_call(x)
+
+
+def test_function_modes_can_be_shut_out():
+    with torch.device("meta"):  # which is one
+        with compat.without_function_modes():
+            assert torch.ones(1).is_cpu
+        assert torch.ones(1).is_meta

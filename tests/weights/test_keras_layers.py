@@ -70,7 +70,9 @@ def build(shape, stack):
 def error(model, path, shape, scale=1, **options):
     """Of the scores, which a softmax gives away but for a constant."""
     x = torch.rand(3, shape[2], *shape[:2])
-    ours, theirs = vggnet.load(path, **options)(x), model(x.permute(0, 2, 3, 1) * scale, training=False).log()
+    net = vggnet.load(path, **options)
+    assert relative_error(vggnet.freeze(net)(x), net(x)) < 1e-4
+    ours, theirs = net(x), model(x.permute(0, 2, 3, 1) * scale, training=False).log()
     return relative_error(*(scores - scores.mean(1, keepdim=True) for scores in (ours, theirs)))
 
 

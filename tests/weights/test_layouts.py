@@ -42,6 +42,7 @@ def chain(*modules, **named):
 def matches(path, expected, x, **options):
     net = vggnet.load(path, **options)
     assert relative_error(net(x), expected) < 1e-5
+    assert relative_error(vggnet.freeze(net)(x), expected) < 1e-4
     return net
 
 

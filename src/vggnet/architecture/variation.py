@@ -102,12 +102,13 @@ def _vary_layer(layer: Layer, variation: Variation, groups: int) -> Layer:
     channels = groups * max(1, round(layer.channels * variation.get("width", 1) / groups))
     if isinstance(layer, FullyConnected):
         return replace(layer, channels=variation.get("hidden", channels))
-    if "kernel" in variation and layer.stride == 1 and 1 < layer.kernel == 2 * layer.padding + 1:
+    keeps_size = layer.stride == 1 and layer.extent == 2 * layer.padding + 1 and not layer.extra_padding
+    if "kernel" in variation and keeps_size and layer.kernel > 1:
         kernel = variation["kernel"]
         require_whole(f"{layer.name}: kernel", kernel)
         if kernel % 2 == 0:
             raise VGGError(f"{layer.name}: no padding keeps the map's size with a kernel of {kernel}: use an odd one")
-        return replace(layer, channels=channels, kernel=kernel, padding=kernel // 2)
+        return replace(layer, channels=channels, kernel=kernel, padding=kernel // 2 * layer.dilation)
     return replace(layer, channels=channels)
 
 

@@ -3,6 +3,7 @@
 import copy
 import ctypes
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, Self
 
 import torch
@@ -14,6 +15,19 @@ from torch.utils import _pytree
 def in_functorch_transform() -> bool:
     """Return whether `torch.func` is transforming the function that is running, as `vmap` and `grad` do."""
     return torch._C._are_functorch_transforms_active()
+
+
+def is_plain_call(x: Tensor) -> bool:
+    """Return whether nothing watches the operators that `x` goes through, so that PyTorch's dispatcher adds only time."""
+    if torch.compiler.is_compiling() or type(x) is not Tensor:
+        return False
+    return not (torch._C._len_torch_dispatch_stack() or torch._C._autograd._profiler_enabled())
+
+
+def without_function_modes() -> AbstractContextManager[object]:
+    """Return a context in which no `TorchFunctionMode` sees PyTorch's calls."""
+    manager: AbstractContextManager[object] = torch._C.DisableTorchFunction()
+    return manager
 
 
 def has_own_hooks(module: nn.Module) -> bool:

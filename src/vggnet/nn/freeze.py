@@ -27,7 +27,8 @@ from vggnet.weights import Convention, Model
 NO_NORMALISATION = Convention((0, 0, 0), (1, 1, 1))
 
 TENSOR_ROLES = "weight", "bias", "running_mean", "running_var"
-MIN_HEAD_FEATURES = 2048
+MIN_HEAD_FEATURES = 4096
+"""The inputs from which a lone linear or 1x1 layer is taken for a VGG's head, where skipping zeros pays."""
 MIN_GROUP_CHANNELS = 16
 """The engine fills narrower groups up with zeros, which PyTorch need not multiply."""
 
@@ -72,6 +73,12 @@ class FrozenLayer(nn.Module):
 
     def run_layers(self, count: int, x: Tensor) -> Tensor:
         """Run `count` layers of the chain in one call of the engine, starting with this one."""
+        if foreign.ModelCall.current() and type(x) is Tensor:
+            with compat.without_function_modes():  # which would look at each of the many small calls below
+                return self._run_layers(count, x)
+        return self._run_layers(count, x)
+
+    def _run_layers(self, count: int, x: Tensor) -> Tensor:
         architecture = self.chain.architecture
         after, last = architecture.input_of(architecture.names[self.index]), architecture.names[self.index + count - 1]
         if isinstance(self, nn.Linear):
@@ -180,7 +187,12 @@ def _freeze_foreign(net: nn.Module, precision: str) -> nn.Module:
                 continue
             replacements |= _freeze_chain([(name, module)], precision)
     has_more = any(isinstance(module, FrozenLayer | Frozen) for module in (*replacements.values(), *uses))
-    report = foreign.report_on(net, "freeze", _why_left, has_more)
+
+    def why_left(conv: nn.Conv2d) -> str | None:
+        is_alone = conv in replaceable and conv not in replacements
+        return "PyTorch is as quick on 1x1 filters, unless they are fused with others" if is_alone else _why_left(conv)
+
+    report = foreign.report_on(net, "freeze", why_left, has_more)
     frozen = compat.copy_replacing(net, replacements)
     for name, original in net.named_modules():
         module = frozen.get_submodule(name)
@@ -244,8 +256,8 @@ def _chains(name: str, stack: nn.Module, replaceable: Collection[nn.Module]) -> 
 def _freeze_chain(modules: Sequence[NamedModule], precision: str) -> dict[nn.Module, FrozenLayer]:
     """Return a replacement for each module. A ReLU stays, since its caller may rely on its working in place."""
     width = next(filter(None, (_inputs(module) for _, module in modules)), None)
-    if not width or not any(isinstance(module, nn.Conv2d | nn.Linear) for _, module in modules):
-        return {}  # a pool or a batch norm by itself is as quick in PyTorch
+    if not width or not any(_gains(module) for _, module in modules):
+        return {}
     layers: list[Layer] = []
     tensors = {}
     if width != 3 or any(isinstance(module, nn.Linear) for _, module in modules):  # an architecture starts from RGB
@@ -264,6 +276,13 @@ def _freeze_chain(modules: Sequence[NamedModule], precision: str) -> dict[nn.Mod
             replacements[module] = frozen = compat.without_tensors(FROZEN_CLASSES[type(module)], module)
             frozen.chain, frozen.index = chain, index
     return replacements
+
+
+def _gains(module: nn.Module) -> bool:
+    """Return whether a layer is worth a call of the engine. Pools, batch norm and 1x1 filters only ride along."""
+    if isinstance(module, nn.Conv2d):
+        return module.kernel_size != (1, 1) or module.in_channels >= MIN_HEAD_FEATURES or type(module) is HeadConv2d
+    return isinstance(module, nn.Linear)
 
 
 def _inputs(module: nn.Module) -> int | None:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from vggnet.architecture import Architecture, canonical_name, resolve
-from vggnet.architecture.layers import BatchNorm, Conv, Dropout, FullyConnected, GlobalPool, Layer, ReLU
+from vggnet.architecture.layers import BatchNorm, Conv, Dropout, FullyConnected, GlobalMaxPool, GlobalPool, Layer, ReLU
 from vggnet.errors import VGGError
 from vggnet.images import check_channels
 from vggnet.nn.accelerate import accelerate
@@ -144,6 +144,10 @@ def _with_recipe_head(architecture: Architecture, recipe: Recipe) -> Architectur
         layers = (*architecture.trunk_layers, *hidden, Dropout("drop", rate=0.0), FullyConnected("fc8", channels=1))
         architecture = architecture.with_layers(layers)
     if recipe.localises:  # boxes need positions, and the class scores are averaged over them anyway
+        if any(isinstance(layer, GlobalMaxPool) for layer in architecture.layers):
+            raise VGGError(
+                "a head behind a global max-pool cannot learn boxes: give the model a new one, with head=local"
+            )
         return architecture.with_layers(layer for layer in architecture.layers if not isinstance(layer, GlobalPool))
     return architecture
 
@@ -182,12 +186,13 @@ def fit_linear_probe(net: Network, context: RunContext, progress: Progress) -> f
     features = np.array([shards[i % group.size][i // group.size] for i in range(len(examples))], float)
 
     norm = np.linalg.norm(features, axis=1).mean() or 1
-    regression = LogisticRegression(C=PROBE_C, max_iter=1000)
+    regression = LogisticRegression(C=PROBE_C, max_iter=1000, fit_intercept=output_layer.bias is not None)
     with warnings.catch_warnings(action="ignore"):  # a rough fit will do, since training goes on from it
         regression.fit(features / norm, [data.class_indices[example.label] for example in examples])
     weight, bias = regression.coef_ / norm, regression.intercept_
     if len(weight) == 1:  # two classes get one score, which is their difference
         weight, bias = np.vstack([-weight, weight]) / 2, np.hstack([-bias, bias]) / 2
     output_layer.weight.copy_(torch.from_numpy(weight).view(output_layer.weight.shape))
-    output_layer.bias.copy_(torch.from_numpy(bias))
+    if output_layer.bias is not None:
+        output_layer.bias.copy_(torch.from_numpy(bias))
     return float(norm)

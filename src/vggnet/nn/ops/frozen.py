@@ -9,6 +9,7 @@ from torch import Tensor
 from vggnet.architecture import MaxPool
 from vggnet.engine.backend import Backend, BackendCache
 from vggnet.engine.plan import Plan
+from vggnet.nn import compat
 from vggnet.nn.ops import ties
 from vggnet.nn.ops.backends import backend_for, breaks_ties, compute_dtype
 from vggnet.nn.ops.register import HANDLES, Handle, define, wants_grad
@@ -19,7 +20,9 @@ def activations(cache: Handle[BackendCache], x: Tensor, names: Sequence[str], af
     architecture = cache.value.model.architecture
     in_order = sorted(set(names), key=architecture.index)
     arguments = cache.key, compute_dtype(x), " ".join(in_order), after, wants_grad(x)
-    if not wants_grad(x) or not breaks_ties(x.device):
+    if not wants_grad(x) and compat.is_plain_call(x):
+        maps = _forward(x.detach(), None, *arguments)
+    elif not wants_grad(x) or not breaks_ties(x.device):
         maps = _forward_op(x, None, *arguments)
     else:
         layers, fields = architecture.layers_between(x.shape, names, after), ties.hashes_of(x)
