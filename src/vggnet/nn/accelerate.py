@@ -75,7 +75,7 @@ def _accelerate_foreign(module: nn.Module, twins: dict[nn.Module, nn.Module]) ->
         twin = compat.sharing_state(Accelerated, module)
     elif type(module) is nn.Conv2d:
         twin = module if foreign.why_not_trained(module) else compat.sharing_state(AcceleratedConv2d, module)
-    elif type(module) is not Accelerated and foreign.has_filters(module):
+    elif type(module) is not Accelerated and any(map(_has_work, module.modules())):
         children = compat.child_slots(module).items()
         twin = compat.with_children(
             module, {name: None if one is None else _accelerate_foreign(one, twins) for name, one in children}
@@ -86,6 +86,10 @@ def _accelerate_foreign(module: nn.Module, twins: dict[nn.Module, nn.Module]) ->
             foreign.watch_calls(twin)
     twins[module] = twin
     return twin
+
+
+def _has_work(module: nn.Module) -> bool:
+    return foreign.may_call_conv2d(module) or (isinstance(module, nn.Conv2d) and not foreign.why_not_trained(module))
 
 
 def _run_modules(modules: Sequence[nn.Module], x: Tensor) -> Tensor:

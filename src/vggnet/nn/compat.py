@@ -18,7 +18,7 @@ def in_functorch_transform() -> bool:
 
 
 def is_plain_call(x: Tensor) -> bool:
-    """Return whether nothing watches the operators that `x` goes through, so that PyTorch's dispatcher adds only time."""
+    """Return whether nothing watches the operators on `x`, so that the dispatcher would only add time."""
     if torch.compiler.is_compiling() or type(x) is not Tensor:
         return False
     return not (torch._C._len_torch_dispatch_stack() or torch._C._autograd._profiler_enabled())

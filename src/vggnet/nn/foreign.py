@@ -122,8 +122,10 @@ def watch_calls(module: nn.Module) -> None:
     module.register_forward_hook(ModelCall.end, prepend=True, always_call=True)
 
 
-def has_filters(module: nn.Module) -> bool:
-    return any(tensor.ndim == 4 for tensor in (*module.parameters(), *module.buffers()))
+def may_call_conv2d(module: nn.Module) -> bool:
+    """Return whether a module holds 3x3 filters itself, and has code of its own to use them."""
+    tensors = (*module.parameters(recurse=False), *module.buffers(recurse=False))
+    return has_own_code(module) and any(tensor.shape[2:] == (3, 3) for tensor in tensors)
 
 
 def has_own_code(module: nn.Module) -> bool:

@@ -186,19 +186,21 @@ def _freeze_foreign(net: nn.Module, precision: str) -> nn.Module:
             if name and is_narrow:  # as in attention, on many dense rows, where PyTorch is quicker
                 continue
             replacements |= _freeze_chain([(name, module)], precision)
-    has_more = any(isinstance(module, FrozenLayer | Frozen) for module in (*replacements.values(), *uses))
+    on_engine = {module for module in uses if isinstance(replacements.get(module, module), FrozenLayer | Frozen)}
 
     def why_left(conv: nn.Conv2d) -> str | None:
         is_alone = conv in replaceable and conv not in replacements
         return "PyTorch is as quick on 1x1 filters, unless they are fused with others" if is_alone else _why_left(conv)
 
-    report = foreign.report_on(net, "freeze", why_left, has_more)
+    report = foreign.report_on(net, "freeze", why_left, has_more=bool(on_engine))
     frozen = compat.copy_replacing(net, replacements)
     for name, original in net.named_modules():
         module = frozen.get_submodule(name)
+        if not any(part in on_engine or foreign.may_call_conv2d(part) for part in original.modules()):
+            continue  # which then runs exactly as before
         if stack := STACKS.get(type(module)):
             compat.set_class(module, stack)
-        elif original not in replacements and foreign.has_own_code(module) and foreign.has_filters(original):
+        elif original not in replacements and foreign.has_own_code(module):
             foreign.watch_calls(module)
     vars(frozen)["engine_report"] = report
     return frozen.requires_grad_(False).eval()

@@ -23,12 +23,16 @@ def conv2d(
     dilation: PerAxis = 1,
     groups: int = 1,
 ) -> Tensor:
-    """Return what `torch.nn.functional.conv2d` does. Any wrong shape is PyTorch's to refuse."""
+    """Return what `functional.conv2d` does, stored channels last. Any wrong shape is PyTorch's to refuse."""
     spacing = _one_number(dilation)
     border = {"valid": 0, "same": spacing}.get(padding) if isinstance(padding, str) else _one_number(padding)
     is_plain = _one_number(stride) == groups == 1 and (bias is None or bias.shape == weight.shape[:1])
     if is_plain and spacing and border is not None and fits(input, weight, border, spacing):
         return convolve(input, weight, bias, border, spacing)
+    if is_cpu_batch(input):  # so that the layers after it get the engine's layout, in which they are quicker too
+        if weight.shape[2:] == (1, 1) and border == 0 and (step := _one_number(stride) or 0) > 1:  # as in PointConv2d
+            input, stride = input[..., ::step, ::step], 1
+        input = input.contiguous(memory_format=torch.channels_last)
     return functional.conv2d(input, weight, bias, stride, padding, dilation, groups)
 
 
