@@ -139,7 +139,7 @@ def test_any_padding_and_dilation(window, mode, size, channels, bias, speed_up):
 @pytest.mark.parametrize("speed_up", BOTH)
 def test_maps_change_their_layout_only_on_the_way_out(speed_up):
     calls = engine_calls(speed_up(MODELS["unet"]().eval()), torch.randn(1, 3, 32, 32))
-    assert calls["swap_layout"] <= 1 and calls["forward"] + calls["convolve"] >= 14
+    assert calls["swap_layout"] <= 1 and calls["forward"] + calls["convolve"] >= 5 + 8  # the encoder's blocks, and the decoder's layers
 
 
 @pytest.mark.parametrize(("speed_up", "call"), [(vggnet.freeze, "forward"), (vggnet.accelerate, "convolve")])
@@ -180,6 +180,19 @@ def test_a_call_that_fails_does_not_spoil_the_next(speed_up, failure):
         fast(x)
     check_same(fast, net, x)
     assert ModelCall.current() is None and fast.encoder(x).is_contiguous()
+
+
+class WritesThroughAView(nn.Sequential):
+    def forward(self, x):
+        x = self[0](x) * 2
+        x.view(len(x), -1).add_(1)
+        return x.square()
+
+
+@pytest.mark.parametrize("speed_up", BOTH)
+def test_a_view_still_writes_to_its_map(speed_up):
+    net = WritesThroughAView(nn.Conv2d(3, 16, 3))
+    check_same(speed_up(net), net, torch.randn(2, 3, 9, 9))
 
 
 def test_checkpointing_and_compiling():

@@ -116,6 +116,14 @@ def unshare_hooks(module: nn.Module) -> None:
     vars(module).update({name: copy.copy(table) for name, table in vars(module).items() if "_hooks" in name})
 
 
+def made_contiguous(x: Tensor) -> Tensor:
+    """Return `x` itself, moved to contiguous memory, so that a view still writes to it. A view can only be copied."""
+    if x._is_view():
+        return x.contiguous()
+    x.data = x.data.contiguous()
+    return x
+
+
 def tensors_in(structure: object) -> list[Tensor]:
     """Return the tensors in nested tuples, lists and dicts."""
     return [leaf for leaf in _pytree.tree_leaves(structure) if isinstance(leaf, Tensor)]

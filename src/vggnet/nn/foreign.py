@@ -111,7 +111,7 @@ class ModelCall(TorchFunctionMode):
             try:
                 return func(*args, **kwargs)
             except RuntimeError:  # it would have worked in PyTorch's own layout
-                return func(args[0].contiguous(), *args[1:], **kwargs)
+                return func(compat.made_contiguous(args[0]), *args[1:], **kwargs)
         return func(*args, **kwargs)
 
 

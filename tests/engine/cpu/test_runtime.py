@@ -168,6 +168,13 @@ def test_a_map_is_recycled_only_once_no_view_or_tensor_holds_it():
     assert arrays.address(arrays.recycled_maps(1, shape)) == start
 
 
+def test_idle_maps_stay_under_their_limit(monkeypatch):
+    monkeypatch.setattr(arrays, "MAX_RECYCLED_FLOATS", 5 << 20)
+    maps = [arrays.recycled_maps(1, Shape(64, 128, 128)) for _ in range(9)]
+    maps.clear()
+    assert sum(map(len, arrays._idle_maps)) == 5 << 20
+
+
 def test_only_an_address_may_name_a_buffer():
     program = Program(1)
     maps = jobs.NO_MAP._replace(address=program.argument())

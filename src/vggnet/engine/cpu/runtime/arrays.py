@@ -55,20 +55,25 @@ def recycled_maps(images: int, shape: Shape) -> Floats:
         return new_maps(images, shape)
     memory = _take_idle(count)
     owner = (ctypes.c_float * count).from_buffer(memory)  # NumPy would let views of an array bypass it
-    weakref.finalize(owner, _idle_maps.append, memory).atexit = False
+    weakref.finalize(owner, _keep_idle, memory).atexit = False
     return np.ndarray((images, *shape), np.float32, owner, strides=[4 * stride for stride in strides])
 
 
 def _take_idle(count: int) -> Floats:
     """Return an idle buffer of this size, or else a new one. Each step is atomic, as finalizers may run at any time."""
-    kept = 0
     with suppress(IndexError):
         for _ in range(len(_idle_maps)):
-            if len(memory := _idle_maps.pop()) == count:
+            if len(memory := _idle_maps.popleft()) == count:
                 return memory
-            if (kept := kept + len(memory)) <= MAX_RECYCLED_FLOATS:
-                _idle_maps.appendleft(memory)
+            _idle_maps.append(memory)
     return allocate(count)
+
+
+def _keep_idle(memory: Floats) -> None:
+    _idle_maps.append(memory)
+    with suppress(IndexError):
+        while sum(map(len, tuple(_idle_maps))) > MAX_RECYCLED_FLOATS:
+            _idle_maps.popleft()
 
 
 def address(array: NDArray[np.generic]) -> Address:
