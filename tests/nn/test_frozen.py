@@ -144,7 +144,7 @@ def test_hooks_are_refused(net):
 def test_a_replaced_layer_is_followed_or_refused(net, x):
     net.fc8, net.pool1 = nn.Conv2d(net.fc8.in_channels, 4, 1), nn.MaxPool2d(3, 2, 1)
     assert relative_error(vggnet.freeze(net)(x), net(x)) < 2e-5
-    for stranger in (nn.GELU(), nn.Conv2d(19, 19, 3, padding=2, dilation=2), nn.MaxPool2d((1, 2))):
+    for stranger in (nn.GELU(), nn.Conv2d(19, 19, (1, 3), padding=(0, 1)), nn.MaxPool2d((1, 2))):
         net.relu2_1 = stranger
         with pytest.raises(vggnet.VGGError, match="relu2_1"):
             vggnet.freeze(net)

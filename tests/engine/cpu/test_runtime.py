@@ -39,7 +39,7 @@ def test_other_lane_counts():
     """LLVM splits or joins vectors as this processor needs, so their code runs anywhere."""
 
     def with_lanes(lanes):
-        options = "-q", "-p", "no:cacheprovider", "--hypothesis-profile=few", "-k", "any_ or nan or tiny"
+        options = "-q", "-n0", "-p", "no:cacheprovider", "--hypothesis-profile=few", "-k", "any_ or nan or tiny"
         return python("-m", "pytest", *options, *KERNEL_TESTS, VGGNET_LANES=lanes, OMP_NUM_THREADS=1)
 
     with ThreadPoolExecutor() as side_by_side:

@@ -73,9 +73,9 @@ class BackwardBuilder(PassBuilder):
     def _add_stage(self, index: int, grad_output: Map, grad_input: Map, saved: Saved, accumulate: bool) -> None:
         stage = self.plan.stages[index]
         if stage.conv:
-            add = partial(
-                add_input_gradient, self.program, weights=self.packed(stage.conv), flipped=self.weights.flipped
-            )
+            # Flipped weights are kept only where each image would need them anew. The others are most of the memory.
+            flipped = self.weights.flipped if index < self.large_stage_count else None
+            add = partial(add_input_gradient, self.program, weights=self.packed(stage.conv), flipped=flipped)
             if stage.conv.has_plain_window:
                 return add(stage.conv, grad_output, grad_input)
             plain = PlainForm(self.program, stage.conv, grad_input, grad_output, panel_width(stage.conv))
