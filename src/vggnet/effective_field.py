@@ -12,6 +12,7 @@ from vggnet import images
 from vggnet.analysis.text import Report, format_count, format_table, paragraphs, wrap
 from vggnet.architecture import Architecture, Conv, GlobalPool
 from vggnet.architecture.geometry import ReceptiveField, receptive_field, smallest_input
+from vggnet.architecture.layers import check_square_kernels
 from vggnet.errors import PictureError, VGGError
 from vggnet.images import Picture, PixelRange
 from vggnet.images.protocols import Pixels, usual_scale
@@ -104,6 +105,8 @@ def effective_fields(
     if not names:
         raise VGGError(f"{architecture.name} has no convolution in its trunk: name a layer")
     theoretical = {name: _measurable_field(architecture, name) for name in names}
+    for name in theoretical:
+        check_square_kernels(architecture.up_to(name), "measuring an effective field")
     sides = {name: _crop_side(field, smallest_input(architecture.up_to(name))) for name, field in theoretical.items()}
     scale = max(usual_scale(architecture.size), *sides.values())
 

@@ -125,8 +125,8 @@ def flattening(height, width, head):
     return keras.Sequential([keras.Input((height, width, 3)), conv(), layers.MaxPooling2D(), layers.Flatten(), *head])
 
 
-@pytest.mark.parametrize("name", ["alone.h5", "whole.h5", "new.weights.h5", "new.keras"])
-def test_an_oblong_keras_model_is_refused(tmp_path, name):
+@pytest.mark.parametrize("name", ["alone.h5", "new.weights.h5"])
+def test_an_oblong_keras_models_weights_alone_are_refused(tmp_path, name):
     refused(save_keras(flattening(4, 16, [layers.Dense(2)]), tmp_path / name), "oblong map", convention="x/255")
 
 

@@ -21,7 +21,7 @@ from vggnet.analysis.text import (
     wrap,
 )
 from vggnet.architecture import Architecture, BranchedConv, Conv, Dropout, Layer, ReLU, Shape, Window, resolve
-from vggnet.architecture.geometry import smallest_input
+from vggnet.architecture.geometry import smallest_input, smallest_sides
 from vggnet.architecture.layers import require_whole
 from vggnet.architecture.variation import Changes
 from vggnet.errors import VGGError
@@ -47,7 +47,7 @@ class Description(CostSheet, Report):
         If this one is at its training size, so is `other`, unless `size` is given.
         """
         if not isinstance(other, Description):
-            if size is None and self.input[1:] != (self.architecture.size,) * 2:
+            if size is None and self.input[1:] != self.architecture.input_shape[1:]:
                 size = self.input[1:]
             other = describe(other, size=size, batch=self.batch, dtype=self.dtype, head=bool(self.architecture.head))
         return Comparison(self, other)
@@ -124,7 +124,7 @@ def _holds_weights(path: Path) -> bool:
 
 def _input_shape(architecture: Architecture, size: int | Sequence[int] | None) -> Shape:
     """Return the shape that `size` means, or refuse one that is too small."""
-    side: Any = architecture.size if size is None else size
+    side: Any = architecture.input_shape[1:] if size is None else size
     sides = side if isinstance(side, tuple | list) and len(side) == 2 else (side, side)
     for side in sides:
         require_whole("size", side)
@@ -134,6 +134,8 @@ def _input_shape(architecture: Architecture, size: int | Sequence[int] | None) -
     except VGGError as error:
         trunk_fits = min(sides) >= smallest_input(architecture.trunk_layers)
         hint = "; fit the head to it with --train-size, or leave it out with --trunk" if trunk_fits else ""
+        if trunk_fits and architecture.image_width:  # whose training size cannot change
+            hint = "; leave the head out with --trunk"
         raise VGGError(f"{error}{hint}") from error
     return shape
 
@@ -165,7 +167,7 @@ def _layer_table(sheet: CostSheet, header: Sequence[str], cells: Callable[[Cost]
 def _window_cell(layer: Layer) -> str:
     branches = "+" if isinstance(layer, BranchedConv) else ""
     dilation = f" d{layer.dilation}" if _is_dilated(layer) else ""
-    return f"{layer.kernel}x{layer.kernel}{branches}{dilation}" if isinstance(layer, Window) else ""
+    return "{}x{}".format(*layer.kernel_shape) + branches + dilation if isinstance(layer, Window) else ""
 
 
 def _is_dilated(layer: Layer) -> TypeGuard[Conv]:
@@ -206,9 +208,9 @@ def _percent(part: int, whole: int) -> str:
 
 def _summary(sheet: CostSheet) -> str:
     """Return the sentences under the tables: the depth, the smallest input, the last field and the fused form."""
-    side, trunk_side = sheet.smallest_input, sheet.smallest_trunk_input
-    for_trunk = f", or {trunk_side}x{trunk_side} for the trunk" if trunk_side != side else ""
-    notes = [f"{format_count(sheet.depth, 'weight layer')}. The smallest input is {side}x{side}{for_trunk}."]
+    (height, width), trunk_side = smallest_sides(sheet.architecture.layers), sheet.smallest_trunk_input
+    for_trunk = f", or {trunk_side}x{trunk_side} for the trunk" if trunk_side != max(height, width) else ""
+    notes = [f"{format_count(sheet.depth, 'weight layer')}. The smallest input is {height}x{width}{for_trunk}."]
     if (conv := sheet.last_conv).macs:
         coverage = "it covers the input" if conv.covers_input else "less than the input"
         notes.append(f"The last convolution, {conv.name}, sees {conv.receptive_field} pixels across: {coverage}.")

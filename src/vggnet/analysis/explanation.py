@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from vggnet.analysis.costs import CostSheet
 from vggnet.analysis.text import Report, paragraphs, wrap
 from vggnet.architecture import BatchNorm, BranchedConv, Conv, GlobalPool, Layer, Pool, Window
-from vggnet.architecture.layers import KIND_NAMES
+from vggnet.architecture.layers import KIND_NAMES, is_oblong
 
 BRANCHES_NOTE = (
     " Its other branches are as many filters of 1x1, and the input itself if that has the output's shape."
@@ -51,12 +51,14 @@ class Explanation(Report):
         )
         covers = "covers" if cost.covers_input else "does not cover"
         note = f"One output depends on {cost.receptive_field}x{cost.receptive_field} pixels, which {covers} the input."
+        if any(map(is_oblong, self._sheet.architecture.up_to(cost.name))):
+            note = f"One output depends on {cost.receptive_field} pixels along the longer side of its oblong field."
         return paragraphs(heading, *map(str, self.formulas), wrap(note))
 
     def _output(self) -> Iterator[Formula]:
         layer = self.layer
         input, output = self._before.output, self._cost.output
-        axes = {"side": 1} if input.height == input.width else {"height": 1, "width": 2}
+        axes = {"side": 1} if input.height == input.width and not is_oblong(layer) else {"height": 1, "width": 2}
         for name, axis in axes.items():
             if not isinstance(layer, Window):
                 why = "since it pools the whole map" if isinstance(layer, GlobalPool) else "the same as its input's"
@@ -64,7 +66,7 @@ class Explanation(Report):
                 continue
             rounds_up = isinstance(layer, Pool) and layer.round_up
             rounding = "ceil" if rounds_up else "floor"
-            symbols, numbers = _room(layer)
+            symbols, numbers = _room(layer, layer.kernel_shape[axis - 1])
             symbols = f"{rounding}(({name} + {symbols}) / stride) + 1"
             numbers = f"{rounding}(({input[axis]} + {numbers}) / {layer.stride}) + 1"
             if (
@@ -111,21 +113,21 @@ class Explanation(Report):
 
     def _filter_size(self, conv: Conv) -> tuple[str, str]:
         """Return the number of weights in one filter, in symbols and in numbers."""
-        taps = "({0} * {0} + 1)" if isinstance(conv, BranchedConv) else "{0} * {0}"
-        symbols = f"{taps.format('kernel')} * input channels"
-        numbers = f"{taps.format(conv.kernel)} * {self._before.output.channels}"
+        taps = "({0} * {0} + 1)" if isinstance(conv, BranchedConv) else "{0} * {1}"
+        symbols = f"{taps.format('kernel', 'kernel width' if is_oblong(conv) else 'kernel')} * input channels"
+        numbers = f"{taps.format(*conv.kernel_shape)} * {self._before.output.channels}"
         return (f"{symbols} / groups", f"{numbers} / {conv.groups}") if conv.groups > 1 else (symbols, numbers)
 
 
-def _room(layer: Window) -> tuple[str, str]:
-    """Return the padding less the window's extent, in symbols and in numbers."""
+def _room(layer: Window, kernel: int) -> tuple[str, str]:
+    """Return the padding less the window's extent along an axis with this `kernel`, in symbols and in numbers."""
     symbols, numbers = "2 * padding", f"2 * {layer.padding}"
     if isinstance(layer, Conv) and layer.extra_padding:
         symbols, numbers = f"{symbols} + extra", f"{numbers} + {layer.extra_padding}"
     if isinstance(layer, Conv) and layer.dilation > 1:
         reach_symbols, reach_numbers = _dilated_reach(layer)
         return f"{symbols} - {reach_symbols} - 1", f"{numbers} - {reach_numbers} - 1"
-    return f"{symbols} - kernel", f"{numbers} - {layer.kernel}"
+    return f"{symbols} - kernel", f"{numbers} - {kernel}"
 
 
 def _dilated_reach(conv: Conv) -> tuple[str, str]:
@@ -140,7 +142,8 @@ def _in_words(layer: Layer) -> str:
         return f"{kind}, whose kernel is the whole map."
     if not isinstance(layer, Window):
         return f"{kind}, which works on each position by itself."
-    window = f"{layer.kernel}x{layer.kernel}, stride {layer.stride}, padding {layer.padding}"
+    rows, columns = layer.kernel_shape
+    window = f"{rows}x{columns}, stride {layer.stride}, padding {layer.padding}"
     if isinstance(layer, Conv):
         details = (
             f" and {layer.extra_padding} extra at the right and the bottom" if layer.extra_padding else "",

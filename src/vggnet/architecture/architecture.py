@@ -2,17 +2,18 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import Any, Self
 from unicodedata import category
 
-from vggnet.architecture.geometry import smallest_input, walk
+from vggnet.architecture.geometry import smallest_sides, walk
 from vggnet.architecture.layers import (
     KIND_NAMES,
     KINDS,
     MAX_NUMBER,
+    OPTIONAL,
     BatchNorm,
     BranchedConv,
     Conv,
@@ -24,19 +25,22 @@ from vggnet.architecture.layers import (
     ReLU,
     Shape,
     Window,
+    check_square_kernels,
     require_whole,
 )
 from vggnet.errors import VGGError
 
 MAX_LAYERS = 2000
 FUSED = "_fused"
+OPTIONAL_KEYS = "image_width", "in_channels", "regression"
+"""The fields that an architecture's data may leave out."""
 REGRESSIONS = {"none": (0, 0), "single-class": (4, 0), "per-class": (0, 4)}
 """Appendix A's box outputs: how many all classes share, and how many each class has."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Architecture:
-    """A chain of named layers, which takes an image. That is `size` pixels square in training."""
+    """A chain of named layers, which takes an image. In training that is `size` pixels high, and as a rule square."""
 
     name: str
     layers: tuple[Layer, ...]
@@ -45,12 +49,18 @@ class Architecture:
     """Which box outputs follow the class scores in the last layer."""
     in_channels: int = 3
     """The image's channels: 3 for RGB, 1 for grey."""
+    image_width: int | None = field(default=None, metadata=OPTIONAL)
+    """The width of an oblong training image, whose height is `size`. It is None for a square one."""
 
     def __post_init__(self) -> None:
         if not (isinstance(self.name, str) and self.name) or {"Cc", "Cs"} & set(map(category, self.name)):
             raise VGGError(f"{self.name!r} cannot name an architecture: use one line, without control characters")
         require_whole("size", self.size)
         require_whole("in_channels", self.in_channels)
+        if self.image_width is not None:
+            require_whole("image_width", self.image_width)
+            if self.image_width == self.size:  # so that equal architectures compare equal
+                object.__setattr__(self, "image_width", None)
         if not self.layers:
             raise VGGError(f"{self.name} has no layers")
         check_depth(len(self.layers))
@@ -71,10 +81,28 @@ class Architecture:
             if output_count(max(1, self.class_count), self.regression) != outputs:
                 raise VGGError(f"{outputs} outputs cannot be class scores followed by {self.regression} boxes")
 
+    def __repr__(self) -> str:
+        names = (one.name for one in fields(self) if one.metadata != OPTIONAL or getattr(self, one.name) != one.default)
+        return f"{type(self).__name__}({', '.join(f'{name}={getattr(self, name)!r}' for name in names)})"
+
     @property
     def input_shape(self) -> Shape:
         """The shape of one image in training."""
-        return Shape(self.in_channels, self.size, self.size)
+        return Shape(self.in_channels, self.size, self.image_width or self.size)
+
+    @property
+    def shorter_side(self) -> int:
+        """Of an image in training."""
+        return min(self.input_shape[1:])
+
+    def check_square(self, purpose: str) -> None:
+        """Refuse oblong training images or kernels, for a `purpose` that takes both to be square."""
+        if self.image_width:
+            raise VGGError(
+                f"{purpose} needs a model for square images, and {self.name} takes oblong ones of "
+                f"{self.size}x{self.image_width}"
+            )
+        check_square_kernels(self.layers, purpose)
 
     @cached_property
     def names(self) -> tuple[str, ...]:
@@ -189,7 +217,8 @@ class Architecture:
         >>> build("vgg16").shapes(256, 320)["pool5"]
         Shape(channels=512, height=8, width=10)
         """
-        height = self.size if height is None else height
+        if height is None:
+            height, width = self.size, self.image_width if width is None else width
         shape = Shape(self.in_channels, height, height if width is None else width)
         self.check_input(shape, self.layers)
         return {step.layer.name: step.output for step in walk(self.layers, shape)}
@@ -227,15 +256,19 @@ class Architecture:
     @staticmethod
     def check_input(shape: Shape, layers: Sequence[Layer]) -> None:
         """Refuse an input that is too small for these layers, and name the first window that does not fit."""
-        side = smallest_input(layers)
-        if shape.height >= side and shape.width >= side:
+        height, width = smallest_sides(layers)
+        if shape.height >= height and shape.width >= width:
             return
         message = f"an input of {shape.height}x{shape.width} is too small for {layers[-1].name}"
-        message += f", which needs at least {side}x{side}"
+        message += f", which needs at least {height}x{width}"
         for layer, input_shape, _, _ in walk(layers, shape):
-            if isinstance(layer, Window) and min(input_shape[1:]) < layer.smallest_input(1):
+            if not isinstance(layer, Window):
+                continue
+            rows, columns = layer.smallest_sides(1, 1)
+            if input_shape.height < rows or input_shape.width < columns:
                 fits = min(input_shape[1:]) + layer.total_padding >= layer.extent
-                part = "reflected padding" if fits else f"{layer.extent}x{layer.extent} window"
+                window = f"{rows}x{columns}" if rows != columns else f"{layer.extent}x{layer.extent}"
+                part = "reflected padding" if fits else f"{window} window"
                 message += f": {layer.name}'s {part} gets {input_shape.height}x{input_shape.width}"
                 break
         raise VGGError(message)
@@ -245,13 +278,15 @@ class Architecture:
         layers = [{"kind": KIND_NAMES[type(layer)], **layer.settings} for layer in self.layers]
         boxes = {} if self.regression == "none" else {"regression": self.regression}
         channels = {} if self.in_channels == 3 else {"in_channels": self.in_channels}
-        return {"name": self.name, "size": self.size, **channels, **boxes, "layers": layers}
+        width = {"image_width": self.image_width} if self.image_width else {}
+        return {"name": self.name, "size": self.size, **width, **channels, **boxes, "layers": layers}
 
     @classmethod
     def from_data(cls, data: Mapping[str, Any]) -> Self:
         """Return the architecture that `to_data` described."""
         layers = tuple(KINDS[layer.pop("kind")](**layer) for layer in map(dict, data["layers"]))
-        return cls(data["name"], layers, data["size"], data.get("regression", "none"), data.get("in_channels", 3))
+        options = {key: data[key] for key in OPTIONAL_KEYS if key in data}
+        return cls(data["name"], layers, data["size"], **options)
 
 
 def output_count(classes: int, regression: str) -> int:
@@ -272,10 +307,15 @@ def check_depth(count: int) -> None:
         raise VGGError(f"an architecture has at most {MAX_LAYERS:,} layers, counting each ReLU and pool")
 
 
-def cover_input(layer: Window, before: Sequence[Layer], size: int) -> Window:
-    """Return `layer` with a window as large as its input: what the layers `before` it make of an image of `size`."""
-    image = Shape(3, size, size)
+def cover_input(layer: Window, before: Sequence[Layer], size: int, width: int | None = None) -> Window:
+    """Return `layer` with a window as large as its input: what the layers `before` it make of an image of `size`.
+
+    With a `width`, the layer must be fully connected.
+    """
+    image = Shape(3, size, width or size)
     Architecture.check_input(image, before)
     *_, last = walk([*before, layer], image)
+    if isinstance(layer, FullyConnected) and last.input.height != last.input.width:
+        return replace(layer, kernel=last.input.height, kernel_width=last.input.width)
     dilation = layer.dilation if isinstance(layer, Conv) else 1
     return replace(layer, kernel=(last.input.height - 1) // dilation + 1)

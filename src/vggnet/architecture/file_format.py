@@ -8,7 +8,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any, Unpack
 
-from vggnet.architecture.architecture import Architecture, check_depth, cover_input
+from vggnet.architecture.architecture import OPTIONAL_KEYS, Architecture, check_depth, cover_input
 from vggnet.architecture.catalog import CHOICES, build, canonical_name
 from vggnet.architecture.geometry import walk
 from vggnet.architecture.layers import (
@@ -95,10 +95,12 @@ def _parse_architecture(data: Any, default_name: str) -> Architecture:
     """Return the architecture that a file's JSON describes."""
     if not (isinstance(data, dict) and isinstance(data.get("layers"), list)):
         raise VGGError('it needs a list of layers, as in {"layers": [{"kind": "conv", "channels": 64}]}')
-    _check_keys("the file", data, ("name", "size", "in_channels", "layers", "regression"))
+    _check_keys("the file", data, ("name", "size", "image_width", "in_channels", "layers", "regression"))
     size = data.get("size", 224)
     entries = data["layers"]
+    width = data.get("image_width", size)
     require_whole("size", size)
+    require_whole("image_width", width)
     check_depth(len(entries))
     for number, entry in enumerate(entries, 1):
         kind = entry.get("kind") if isinstance(entry, dict) else None
@@ -106,22 +108,24 @@ def _parse_architecture(data: Any, default_name: str) -> Architecture:
             raise VGGError(f'layer {number}, {json.dumps(entry)}, needs a "kind" from {", ".join(KINDS)}')
     layers: list[Layer] = []
     for entry, name in zip(entries, default_names(KINDS[entry["kind"]] for entry in entries), strict=True):
-        layers.append(_parse_layer({"name": name} | entry, layers, size))
-    options = {key: data[key] for key in ("regression", "in_channels") if key in data}
+        layers.append(_parse_layer({"name": name} | entry, layers, Shape(1, size, width)))
+    options = {key: data[key] for key in OPTIONAL_KEYS if key in data}
     return Architecture(data.get("name", default_name), tuple(layers), size, **options)
 
 
-def _parse_layer(entry: dict[str, Any], before: list[Layer], size: int) -> Layer:
+def _parse_layer(entry: dict[str, Any], before: list[Layer], image: Shape) -> Layer:
     """Return the layer that an entry describes, filling in the padding, stride or kernel that it leaves out."""
     kind = entry.pop("kind")
     keys = [field.name for field in fields(KINDS[kind])]
     _check_keys(entry["name"], entry, keys)
     if "channels" in keys and "channels" not in entry:
         raise VGGError(f'{entry["name"]} needs "channels", the number of its filters')
+    if "kernel_width" in entry and "kernel" not in entry:
+        raise VGGError(f'{entry["name"]} needs its rows as "kernel" beside "kernel_width", or neither to cover the map')
     if entry.get("padding") == "valid":
         entry["padding"] = 0
     if "padding" in keys and isinstance(entry.get("padding"), str):
-        return _padded_to_same(kind, entry, before, size)
+        return _padded_to_same(kind, entry, before, image)
     kernel, dilation = entry.get("kernel", 3), entry.get("dilation", 1)
     if kind in ("conv", "branched_conv") and isinstance(kernel, int) and isinstance(dilation, int):
         entry.setdefault("padding", kernel // 2 * max(1, dilation))  # so that a bad dilation gets the blame
@@ -129,11 +133,11 @@ def _parse_layer(entry: dict[str, Any], before: list[Layer], size: int) -> Layer
         entry.setdefault("stride", entry.get("kernel", 2))
     layer = KINDS[kind](**entry)
     if isinstance(layer, FullyConnected) and "kernel" not in entry:
-        return cover_input(layer, before, size)
+        return cover_input(layer, before, image.height, image.width)
     return layer
 
 
-def _padded_to_same(kind: str, entry: dict[str, Any], before: list[Layer], size: int) -> Conv:
+def _padded_to_same(kind: str, entry: dict[str, Any], before: list[Layer], image: Shape) -> Conv:
     """Return the convolution whose padding is a word, which must be "same"."""
     name, word = entry["name"], entry["padding"]
     if word != "same":
@@ -147,8 +151,11 @@ def _padded_to_same(kind: str, entry: dict[str, Any], before: list[Layer], size:
         raise VGGError(f'{name} needs a "kernel" beside the padding "same", or it would cover the whole map')
     entry["padding"] = 0
     conv = Conv(**entry) if kind == "conv" else FullyConnected(**entry)
-    *_, last = walk([*before, conv], Shape(1, size, size))
-    return conv.padded_to_same(last.input.height)
+    *_, last = walk([*before, conv], image)
+    padded = conv.padded_to_same(last.input.height)
+    if padded != conv.padded_to_same(last.input.width):
+        raise VGGError(f'{name}: with its stride, the padding "same" differs between the sides of its oblong input')
+    return padded
 
 
 def default_names(kinds: Iterable[type[Layer]]) -> Iterator[str]:

@@ -7,7 +7,7 @@ from vggnet.architecture.layers import GlobalPool, Layer, Shape, Window
 
 
 class ReceptiveField(NamedTuple):
-    """The input pixels that one position of a map sees, along either axis."""
+    """The input pixels that a map's position sees, along either axis. An oblong kernel counts as its longer side."""
 
     size: int = 1
     stride: int = 1
@@ -72,10 +72,15 @@ def receptive_field(layers: Iterable[Layer]) -> ReceptiveField:
     return field
 
 
-def smallest_input(layers: Iterable[Layer]) -> int:
-    """Return the shortest side that leaves the last layer one position."""
-    side = 1
+def smallest_sides(layers: Iterable[Layer]) -> tuple[int, int]:
+    """Return the least height and width that leave the last layer one position."""
+    sides = 1, 1
     for layer in reversed(tuple(layers)):
         if isinstance(layer, Window):
-            side = layer.smallest_input(side)
-    return side
+            sides = layer.smallest_sides(*sides)
+    return sides
+
+
+def smallest_input(layers: Iterable[Layer]) -> int:
+    """Return the side of the smallest square that leaves the last layer one position."""
+    return max(smallest_sides(layers))

@@ -19,6 +19,7 @@ Never rename a layer class or its fields: model files hold the fields, and saved
 A new field is marked `OPTIONAL`, and then appears in neither while it has its default.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, fields, replace
 from math import inf, pi, sin
 from numbers import Real
@@ -96,7 +97,7 @@ class Layer:
 
 @dataclass(frozen=True, kw_only=True)
 class Window(Layer):
-    """A layer that slides a square window over its input."""
+    """A layer that slides a window over its input. Only a fully connected layer's can be oblong."""
 
     kernel: int
     stride: int
@@ -108,8 +109,13 @@ class Window(Layer):
         self._require_whole(least=0, padding=self.padding)
 
     @property
+    def kernel_shape(self) -> tuple[int, int]:
+        """The window's taps, as rows and columns."""
+        return self.kernel, self.kernel
+
+    @property
     def extent(self) -> int:
-        """The inputs from the first to the last that a window covers, along either axis."""
+        """The inputs from the first to the last that a window covers, along its longer axis."""
         return self.kernel
 
     @property
@@ -127,6 +133,10 @@ class Window(Layer):
     def smallest_input(self, output_side: int) -> int:
         """Return the shortest input side that gives this output side."""
         return max(1, (output_side - 1) * self.stride + self.extent - self.total_padding)
+
+    def smallest_sides(self, height: int, width: int) -> tuple[int, int]:
+        """Return the least height and width of an input that gives an output of these."""
+        return self.smallest_input(height), self.smallest_input(width)
 
     def output(self, shape: Shape) -> Shape:
         return Shape(shape.channels, self.output_side(shape.height), self.output_side(shape.width))
@@ -171,7 +181,7 @@ class Conv(Window):
 
     @property
     def has_plain_window(self) -> bool:
-        """Whether it has no dilation, and the same padding of zeros on all sides."""
+        """Whether it is square, with no dilation and the same padding of zeros on all sides."""
         return (self.dilation, self.padding_mode, self.extra_padding) == (1, "zeros", 0)
 
     def padded_to_same(self, side: int = 1) -> Self:
@@ -196,7 +206,7 @@ class Conv(Window):
                 f"{self.name}: {self.groups} groups must divide both its {inputs} input "
                 f"and its {self.channels} output channels"
             )
-        weight = {"weight": (self.channels, inputs // self.groups, self.kernel, self.kernel)}
+        weight = {"weight": (self.channels, inputs // self.groups, *self.kernel_shape)}
         return {**weight, "bias": (self.channels,)} if self.bias else {**weight}
 
 
@@ -206,6 +216,40 @@ class FullyConnected(Conv):
 
     kernel: int = 1
     padding: int = 0
+    kernel_width: int | None = field(default=None, metadata=OPTIONAL)
+    """The columns of an oblong kernel, whose rows are `kernel`. It is None for a square one."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.kernel_width is None:
+            return
+        self._require_whole(kernel_width=self.kernel_width)
+        if self.kernel_width == self.kernel:  # so that equal layers compare equal
+            object.__setattr__(self, "kernel_width", None)
+        elif self.total_padding or (self.stride, self.dilation, self.groups) != (1, 1, 1):
+            raise VGGError(f"{self.name}: an oblong kernel takes no padding, stride, dilation or groups")
+
+    @property
+    def kernel_shape(self) -> tuple[int, int]:
+        return self.kernel, self.kernel_width or self.kernel
+
+    @property
+    def extent(self) -> int:
+        return max(self.kernel_shape) if self.kernel_width else super().extent
+
+    @property
+    def has_plain_window(self) -> bool:
+        return not self.kernel_width and super().has_plain_window
+
+    def smallest_sides(self, height: int, width: int) -> tuple[int, int]:
+        if not self.kernel_width:
+            return super().smallest_sides(height, width)
+        return height + self.kernel - 1, width + self.kernel_width - 1
+
+    def output(self, shape: Shape) -> Shape:
+        if not self.kernel_width:
+            return super().output(shape)
+        return Shape(self.channels, shape.height - self.kernel + 1, shape.width - self.kernel_width + 1)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -394,6 +438,17 @@ KINDS: dict[str, type[Layer]] = {
 KIND_NAMES = {kind: name for name, kind in KINDS.items()}
 NAME_PREFIXES = {FullyConnected: "fc", Conv: "conv", ReLU: "relu", BatchNorm: "bn", LRN: "lrn", Dropout: "drop"}
 NAME_PREFIXES |= {Pool: "pool", GlobalPool: "pool"}
+
+
+def is_oblong(layer: Layer) -> bool:
+    """Return whether a layer has an oblong kernel."""
+    return isinstance(layer, FullyConnected) and layer.kernel_width is not None
+
+
+def check_square_kernels(layers: Iterable[Layer], purpose: str) -> None:
+    """Refuse an oblong kernel, for a `purpose` that takes every window to be square."""
+    if layer := next(filter(is_oblong, layers), None):
+        raise VGGError(f"{purpose} needs square kernels, and that of {layer.name} is oblong")
 
 
 def layer_name(kind: type[Layer], *place: int) -> str:

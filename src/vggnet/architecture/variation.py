@@ -70,7 +70,8 @@ def vary(architecture: Architecture, **variation: Unpack[Variation]) -> Architec
             name = name.removesuffix("_bn") + ("_bn" if variation["batch_norm"] else "")
         plain = (layer for layer in layers if not isinstance(layer, BatchNorm))
         layers = list(_with_batch_norm(layers) if variation["batch_norm"] else plain)
-    return Architecture(name, tuple(layers), size, regression, variation.get("in_channels", architecture.in_channels))
+    in_channels = variation.get("in_channels", architecture.in_channels)
+    return Architecture(name, tuple(layers), size, regression, in_channels, architecture.image_width)
 
 
 def _check_variation(architecture: Architecture, variation: Variation) -> None:
@@ -89,6 +90,8 @@ def _check_variation(architecture: Architecture, variation: Variation) -> None:
     if not (isinstance(width, int | float) and 0 < width <= 16):
         raise VGGError(f"width is a factor on the paper's channel counts, above 0 and at most 16, not {width!r}")
     require_whole("size", variation.get("size", 1))
+    if "size" in variation:
+        architecture.check_square("changing the training size")
     if "classes" in variation and not architecture.head:
         raise VGGError(f"{architecture.name} is a trunk, so it has no classes: add an fc layer")
 

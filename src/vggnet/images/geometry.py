@@ -1,5 +1,6 @@
 """The limit on an image's size, and rescaling and cropping that equal torchvision's."""
 
+from math import ceil
 from typing import Any
 
 from numpy.typing import NDArray
@@ -37,14 +38,28 @@ def rescale(image: Image.Image, shorter_side: int) -> Image.Image:
     return image.resize(rescaled_size(image.size, shorter_side), Image.Resampling.BILINEAR)
 
 
-def centre_corner(width: int, height: int, side: int) -> tuple[int, int]:
-    """Return the left and top of the central square. They round half to even, as torchvision's do."""
-    if side > min(height, width):
-        raise PictureError(f"too small: {width}x{height} pixels for a crop of {side}x{side}")
-    return round((width - side) / 2), round((height - side) / 2)
+def covering_scale(size: tuple[int, int], crop: tuple[int, int], scale: int) -> int:
+    """Return the least shorter side at which an image covers a crop that is enlarged to a shorter side of `scale`.
+
+    Both are (width, height). For a square crop it is `scale`.
+
+    >>> covering_scale((400, 300), (128, 96), 96), covering_scale((300, 400), (128, 96), 96)
+    (96, 128)
+    """
+    needed = (side * scale // min(crop) for side in crop)
+    return max(ceil(length * min(size) / side) for length, side in zip(needed, size, strict=True))
 
 
-def centre_crop(pixels: NDArray[Any], side: int) -> NDArray[Any]:
-    """Return the central (side, side, C) square of (H, W, C) pixels, as a view."""
-    left, top = centre_corner(pixels.shape[1], pixels.shape[0], side)
-    return pixels[top : top + side, left : left + side]
+def centre_corner(size: tuple[int, int], crop: tuple[int, int]) -> tuple[int, int]:
+    """Return the left and top of the central crop. They round half to even, as torchvision's do."""
+    (width, height), (crop_width, crop_height) = size, crop
+    if crop_width > width or crop_height > height:
+        raise PictureError(f"too small: {width}x{height} pixels for a crop of {crop_width}x{crop_height}")
+    return round((width - crop_width) / 2), round((height - crop_height) / 2)
+
+
+def centre_crop(pixels: NDArray[Any], side: int, width: int | None = None) -> NDArray[Any]:
+    """Return the central (side, width, C) part of (H, W, C) pixels, as a view. By default it is square."""
+    width = width or side
+    left, top = centre_corner((pixels.shape[1], pixels.shape[0]), (width, side))
+    return pixels[top : top + side, left : left + width]

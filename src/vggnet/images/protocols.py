@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from vggnet.errors import PictureError, VGGError
 from vggnet.images.boxes import Frame, Size
 from vggnet.images.depth import PixelRange, checked_range
-from vggnet.images.geometry import centre_corner, rescaled_size
+from vggnet.images.geometry import centre_corner, covering_scale, rescaled_size
 
 Pixels = NDArray[np.uint8]
 """(H, W, 3) RGB."""
@@ -24,9 +25,10 @@ MAX_DENSE_ASPECT = 50
 """Beyond any panorama. A thin rule from a web page would otherwise grow to many megapixels."""
 
 
-def centre(size: Size, side: int) -> list[Frame]:
-    """Return the central crop."""
-    return [Frame(size, *centre_corner(*size, side), side, side)]
+def centre(size: Size, side: int, width: int | None = None) -> list[Frame]:
+    """Return the central crop, which is square unless it has another `width`."""
+    crop = width or side, side
+    return [Frame(size, *centre_corner(size, crop), *crop)]
 
 
 def grid(size: Size, side: int, count: int = 5) -> list[Frame]:
@@ -109,9 +111,15 @@ class Protocol:
         """Return the protocol for another library's model that was trained on whole images of its own size."""
         return cls("center", (size,), mirror=False, inferred=True)
 
-    def frames(self, original: Size, side: int) -> list[list[Frame]]:
-        """Return an image's views for a network trained at `side`: a list for each method and each scale in turn."""
-        groups = [method(rescaled_size(original, q), side) for method, q in product(METHODS[self.name], self.scales)]
+    def frames(self, original: Size, side: int, width: int | None = None) -> list[list[Frame]]:
+        """Return an image's views for a network trained at `side`: a list for each method and each scale in turn.
+
+        Only `center` takes the `width` of an oblong training image.
+        """
+        assert not width or self.name == "center"
+        sizes = [rescaled_size(original, covering_scale(original, (width or side, side), q)) for q in self.scales]
+        methods = (partial(centre, width=width),) if width else METHODS[self.name]
+        groups = [method(size, side) for method, size in product(methods, sizes)]
         if self.mirror:
             return [group + [frame._replace(mirrored=True) for frame in group] for group in groups]
         return groups

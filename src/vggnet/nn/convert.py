@@ -39,7 +39,8 @@ def to_module(layer: Layer, inputs: int) -> nn.Module:
             settings: Any = (
                 inputs,
                 layer.channels,
-                *window,
+                layer.kernel_shape,
+                *window[1:],
                 layer.dilation,
                 layer.groups,
                 layer.bias,
@@ -118,9 +119,21 @@ def match_conv(module: nn.Conv2d, name: str) -> Conv | None:
 
 def to_layer(name: str, module: nn.Module, in_head: bool) -> Layer:
     """Return the layer for one of our network's modules, which its owner may have changed or replaced."""
-    if not (layer := match_layer(module, name)):
+    if not (layer := match_layer(module, name) or (_match_oblong(module, name) if in_head else None)):
         raise VGGError(f"{name} is now {one_line(module)}, which can be neither saved nor frozen")
     return FullyConnected(**vars(layer)) if in_head and type(layer) is Conv else layer
+
+
+def _match_oblong(module: nn.Module, name: str) -> FullyConnected | None:
+    """Return the head's layer for a convolution with an oblong kernel and no other settings, or None."""
+    match module:
+        case nn.Conv2d(kernel_size=(rows, columns), stride=(1, 1), padding=(0, 0), dilation=(1, 1), groups=1):
+            if type(module) in (nn.Conv2d, HeadConv2d):
+                has_bias = module.bias is not None
+                return FullyConnected(
+                    name, channels=module.out_channels, kernel=rows, kernel_width=columns, bias=has_bias
+                )
+    return None
 
 
 def check_module(net: object, caller: str) -> None:

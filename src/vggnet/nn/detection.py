@@ -5,6 +5,7 @@ from collections import OrderedDict
 from torch import Tensor, nn
 
 from vggnet.architecture import FullyConnected
+from vggnet.architecture.layers import check_square_kernels
 from vggnet.errors import VGGError
 from vggnet.nn.accelerate import accelerate
 from vggnet.nn.devices import on_device_of
@@ -53,6 +54,7 @@ class RegionHead(nn.Module):
         hidden = architecture.head[: architecture.head.index(architecture.output_conv)] if architecture.head else ()
         if not (hidden and isinstance(hidden[0], FullyConnected) and not hidden[0].total_padding):
             raise VGGError(f"{model} has no fc6 to serve as a region head: leave the detector its own")
+        check_square_kernels(hidden, "a region head")
         self.layers = nn.Sequential(OrderedDict((layer.name, getattr(net, layer.name)) for layer in hidden)).train()
         self.side, self.out_channels = hidden[0].extent, architecture.shapes()[hidden[-1].name].channels
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from vggnet import images
 from vggnet.errors import VGGError, check_whole
 from vggnet.images import Picture, PixelRange
+from vggnet.images.geometry import covering_scale
 from vggnet.images.protocols import Protocol
 from vggnet.nn.compat import FollowsMoves
 from vggnet.nn.network import NetworkBase
@@ -32,13 +33,14 @@ def preprocess(
     >>> preprocess("examples/cat.jpg").shape, preprocess("examples/cat.jpg", scale=64, crop=False).shape
     (torch.Size([1, 3, 224, 224]), torch.Size([1, 3, 64, 96]))
     """
-    size, channels, protocol, like = IMAGENET_SIZE, 3, None, torch.empty(0)
+    (channels, height, width), protocol, like = (3, IMAGENET_SIZE, IMAGENET_SIZE), None, torch.empty(0)
     if isinstance(net, NetworkBase):
         images.check_channels(net.architecture)
-        size, channels, protocol = net.architecture.size, net.architecture.in_channels, net.protocol
+        (channels, height, width), protocol = net.architecture.input_shape, net.protocol
         like = net.placement if isinstance(net, FollowsMoves) else next(net.parameters(), like)
     elif net is not None:
         raise VGGError(f"preprocess takes a network from vggnet.load or vggnet.create, not {type(net).__name__}")
+    size = min(height, width)
     protocol = protocol or Protocol.named("center", size)
     scale = protocol.scales[0] if scale is None else scale
     check_whole(f"the scale for a crop of {size}" if crop else "scale", scale, size if crop else 1)
@@ -46,8 +48,13 @@ def preprocess(
 
     views = []
     for picture in images.several(pictures):
-        pixels = np.asarray(images.read_named(picture, scale, pixel_range=pixel_range))
-        views.append(images.with_channels(images.centre_crop(pixels, size) if crop else pixels, channels))
+        shorter_side = scale
+        if crop and height != width:  # how far an oblong crop needs it rescaled depends on the image's own shape
+            picture = images.rereadable(picture)
+            original = images.read_named(picture, pixel_range=pixel_range).size
+            shorter_side = covering_scale(original, (width, height), scale)
+        pixels = np.asarray(images.read_named(picture, shorter_side, pixel_range=pixel_range))
+        views.append(images.with_channels(images.centre_crop(pixels, height, width) if crop else pixels, channels))
     if not views:
         raise VGGError("give at least one image")
     if len({view.shape for view in views}) > 1:

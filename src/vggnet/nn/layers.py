@@ -45,7 +45,8 @@ def on_windows(module: nn.Module, layer: Conv, x: Tensor) -> Tensor:
     """Run a module that takes rows in the place of a convolution: each of that layer's windows on `x` is a row."""
     if layer.total_padding:
         x = _padded(x, layer.padding, layer.extra_padding, layer.padding_mode)
-    windows = x.unfold(2, layer.extent, layer.stride).unfold(3, layer.extent, layer.stride)  # (N, C, h, w, k, k)
+    height, width = (layer.dilation * (taps - 1) + 1 for taps in layer.kernel_shape)
+    windows = x.unfold(2, height, layer.stride).unfold(3, width, layer.stride)  # (N, C, h, w, k, k)
     rows = windows[..., :: layer.dilation, :: layer.dilation].movedim(1, 3).flatten(3)
     outputs: Tensor = module(rows.flatten(0, 2))
     compat.keep_layer_name(outputs)

@@ -193,7 +193,7 @@ def _thickness(cost: Cost) -> float:
 def _layer_label(sheet: CostSheet, name: str) -> str:
     layer = sheet.layer(name)
     dilation = f" dilated by {layer.dilation}" if isinstance(layer, Conv) and layer.dilation > 1 else ""
-    return f"{name}, {layer.kernel}{TIMES}{layer.kernel}{dilation}" if isinstance(layer, Window) else name
+    return f"{name}, {layer.kernel}{TIMES}{layer.kernel_shape[1]}{dilation}" if isinstance(layer, Window) else name
 
 
 def _draw_box(axes: Axes, corner: np.ndarray, thickness: float, height: float, depth: np.ndarray, colour: str) -> None:

@@ -161,7 +161,8 @@ class Ensemble:
 
 
 def _frames(member: Member, size: Size) -> list[list[Frame]]:
-    return member.protocol.frames(size, member.model.architecture.size)
+    architecture = member.model.architecture
+    return member.protocol.frames(size, architecture.size, architecture.image_width)
 
 
 def _run_member[T](function: ViewFn[T], images: Sequence[MemberViews[Pixels]]) -> Iterator[MemberViews[T]]:

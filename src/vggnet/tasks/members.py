@@ -83,9 +83,14 @@ def load_member(source: AnyModel, options: InferenceOptions, layer: LayerChoice,
     path = os.fspath(source) if isinstance(source, str | os.PathLike) else None
     name = path or architecture.name
     protocol = _choose_protocol(model, options, default_protocol)
+    if architecture.image_width and protocol.name != "center":
+        raise VGGError(
+            f"{name} takes oblong images of {architecture.size}x{architecture.image_width}, which only the protocol "
+            f"center gives, not {protocol.name}"
+        )
     layer = layer(architecture) if callable(layer) else layer
     layers = architecture.up_to(layer)
-    min_scale = smallest_input(layers) if protocol.name == "dense" else architecture.size
+    min_scale = smallest_input(layers) if protocol.name == "dense" else architecture.shorter_side
     if min(protocol.scales) < min_scale:
         raise VGGError(f"a scale of {min(protocol.scales)} is too small: {name} needs at least {min_scale} here")
     if layers[-1] in architecture.trunk_layers:
@@ -98,7 +103,7 @@ def load_member(source: AnyModel, options: InferenceOptions, layer: LayerChoice,
 
 def _choose_protocol(model: Model, options: InferenceOptions, default: str) -> Protocol:
     """Return the model's own protocol, or else the one named `default`, with the options applied."""
-    size = model.architecture.size
+    size = model.architecture.shorter_side
     protocol = model.protocol or replace(Protocol.named(default, size), mirror=False)
     if name := options.get("protocol"):
         named = Protocol.named(name, size)

@@ -55,6 +55,7 @@ class ModelInit:
         self._shallower = opened(recipe.init_from) if recipe.init_from else None
         self.architecture = self._trained.architecture if self._trained else resolve(recipe.model, **shape)
         check_channels(self.architecture)
+        self.architecture.check_square("training")
         protocol = self._trained.protocol if self._trained else None
         self.pixel_range = protocol.pixel_range if protocol else None
         """The range that the trained model records."""

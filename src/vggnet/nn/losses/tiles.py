@@ -14,6 +14,7 @@ from torch import Tensor
 
 from vggnet.architecture import Architecture, GlobalPool, Shape
 from vggnet.architecture.geometry import receptive_field, smallest_input, walk
+from vggnet.architecture.layers import check_square_kernels
 from vggnet.nn.losses.terms import PIXELS
 
 MIN_CORE = 24
@@ -65,6 +66,7 @@ class Tiler:
     def __init__(self, architecture: Architecture, names: Collection[str]) -> None:
         self.layers = architecture.up_to(max((name for name in names if name != PIXELS), key=architecture.index))
         self.channels = architecture.in_channels
+        check_square_kernels(self.layers, "a loss")
         self.smallest_side = smallest_input(self.layers)
         fields = {layer.name: receptive_field(self.layers[:depth]) for depth, layer in enumerate(self.layers, 1)}
         self.strides = {PIXELS: 1} | {name: field.stride for name, field in fields.items()}

@@ -71,6 +71,8 @@ class Locator:
     def __init__(self, model: Models | Ensemble = "vgg16", **options: Unpack[InferenceOptions]) -> None:
         self._ensemble = model if isinstance(model, Ensemble) else Ensemble(model, options, default_protocol="dense")
         self.members = self._ensemble.members
+        for member in self.members:
+            member.model.architecture.check_square("locating")
         self.labels = shared_labels(self.members)
         predicts_boxes = any(member.predicts_boxes for member in self.members)
         self._evidence = {} if predicts_boxes else {member: Evidence(member.model) for member in self.members}

@@ -24,7 +24,7 @@ from vggnet.weights.model import NORM_ROLES, Floats, Model, imagenet_labels
 
 USUAL_SIZE = 224
 USUAL_BLOCKS = [[len(block) for block in COLUMNS[f"vgg{depth}"].kernels] for depth in (11, 13, 16, 19)]
-ONLY_SQUARE = "only heads on square maps are supported"
+NO_MAP_SHAPE = "the file does not record its shape, as a whole Keras model or an architecture for a state dict does"
 SAVE_ALL = "save the whole model, not its weights alone"
 
 MAX_ASPECT = 4
@@ -89,6 +89,8 @@ class ModelBuilder:
         """Of the last layer's output."""
         self.size: int | None = None
         """The side of a training image, if the file tells."""
+        self.image_width: int | None = None
+        """Its width, if the head flattens an oblong map. `size` is then its height."""
         self.asks_if_unclear = False
         """Whether to ask, rather than take the last map to be square, where the weights leave that open."""
         self._tensors: dict[str, Floats] = {}
@@ -121,21 +123,25 @@ class ModelBuilder:
     def add_linear(self, weights: LayerWeights) -> None:
         """Add a linear layer, whose weight has a row or a filter for each output. The first covers the last map."""
         inputs = weights.inputs
-        kernel = 1 if self.is_flat else max(1, isqrt(inputs // self.channels))
-        if inputs != self.channels * kernel**2:
+        rows = columns = 1 if self.is_flat else max(1, isqrt(inputs // self.channels))
+        if self.size and self.image_width and not self.is_flat:
+            rows, columns = self.map_side(self.size), self.map_side(self.image_width)
+        elif inputs != self.channels * rows * columns:
             for other in self._linears:
                 if other.inputs == inputs:
                     raise two_heads_error(other.name, weights.name)
             if not self.is_flat and inputs > self.channels and inputs % self.channels == 0:
                 positions = inputs // self.channels
-                raise VGGError(f"{weights.name} reads an oblong map of {positions} positions: {ONLY_SQUARE}")
-        shape = self.channels, kernel, kernel
-        weights.check(*shape if weights.weight.ndim == 4 else [self.channels * kernel**2])
+                raise VGGError(f"{weights.name} reads an oblong map of {positions} positions, and {NO_MAP_SHAPE}")
+        shape = self.channels, rows, columns
+        weights.check(*shape if weights.weight.ndim == 4 else [prod(shape)])
         self._linears.append(weights)
         self._place = [5 + len(self._linears)]
         self.channels = len(weights.weight)
         name = layer_name(FullyConnected, *self._place)
-        layer = FullyConnected(name, channels=self.channels, kernel=kernel, bias=weights.bias is not None)
+        layer = FullyConnected(
+            name, channels=self.channels, kernel=rows, kernel_width=columns, bias=weights.bias is not None
+        )
         self._add(layer, **weights.tensors(*shape))
 
     def add_norm(self, norm: NormWeights) -> None:
@@ -210,7 +216,9 @@ class ModelBuilder:
                 tensors = {key.replace(f"{head[-1].name}.", "fc8."): array for key, array in tensors.items()}
             if not self._has_global_pool:
                 size = self._flattened_size(head[0].kernel, size, spec)
-        architecture = Architecture(self._name(), tuple(layers), size or USUAL_SIZE, in_channels=self.in_channels)
+        architecture = Architecture(
+            self._name(), tuple(layers), size or USUAL_SIZE, in_channels=self.in_channels, image_width=self.image_width
+        )
         return make_model(architecture, tensors, spec)
 
     def map_side(self, side: int) -> int:
@@ -234,7 +242,7 @@ class ModelBuilder:
             shape = _guess_map_shape(first.weight, kernel**2)
             if shape == "oblong" or (shape == "unclear" and self.asks_if_unclear):
                 raise VGGError(
-                    f"{first.name} may read an oblong map, and {ONLY_SQUARE}: if the training images were square, "
+                    f"{first.name} may read an oblong map, and {NO_MAP_SHAPE}: if the training images were square, "
                     f"add their side to the convention, as in --convention x/255@{usual}"
                 )
         return size or usual
@@ -272,8 +280,8 @@ def make_model(architecture: Architecture, tensors: Mapping[str, Floats], spec: 
         arrays[key] = np.ascontiguousarray(array[:, ::-1] if reads_bgr else array, np.float32)
     labels = imagenet_labels() if architecture.head and architecture.class_count == 1000 else ()
     # The usual crop of 224 from 256 is ImageNet's custom. Other classifiers are tested at their training size.
-    is_imagenets = bool(labels) and architecture.size == USUAL_SIZE
-    protocol = None if is_imagenets or not architecture.head else Protocol.uncropped(architecture.size)
+    is_imagenets = bool(labels) and architecture.input_shape[1:] == (USUAL_SIZE, USUAL_SIZE)
+    protocol = None if is_imagenets or not architecture.head else Protocol.uncropped(architecture.shorter_side)
     return Model(architecture, arrays, spec.convention, labels, protocol)
 
 

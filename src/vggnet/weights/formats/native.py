@@ -6,13 +6,14 @@ from dataclasses import asdict
 from pathlib import Path
 
 from vggnet.architecture import Architecture, Conv, GlobalMaxPool
+from vggnet.architecture.layers import is_oblong
 from vggnet.errors import VGGError
 from vggnet.images.protocols import Protocol
 from vggnet.weights.formats.tensor_file import write_tensors
 from vggnet.weights.model import Convention, Floats, Label, Model
 
 METADATA_KEY = "vggnet"
-VERSION = 3
+VERSION = 4
 
 
 def write(model: Model, path: Path) -> None:
@@ -32,6 +33,8 @@ def write(model: Model, path: Path) -> None:
 def _version(model: Model) -> int:
     """Return the first version that can hold the model, so that older releases read all that they can."""
     architecture = model.architecture
+    if architecture.image_width or any(map(is_oblong, architecture.layers)):
+        return 4
     if architecture.in_channels != 3 or any(
         isinstance(layer, GlobalMaxPool) or (isinstance(layer, Conv) and not (layer.has_plain_window and layer.bias))
         for layer in architecture.layers

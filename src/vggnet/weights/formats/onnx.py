@@ -91,6 +91,8 @@ def write(model: Model, path: Path) -> None:
     graph.file.graph.output.extend(outputs)
     labels = json.dumps([label.name for label in model.labels])
     properties = {"labels": labels, "size": str(architecture.size)}
+    if architecture.image_width:
+        properties["image_width"] = str(architecture.image_width)
     if model.protocol and model.protocol.pixel_range:
         properties["pixel_range"] = json.dumps(model.protocol.pixel_range)
     helper.set_model_props(graph.file, properties)
@@ -143,7 +145,7 @@ def _add_conv(graph: OnnxGraph, name: str, conv: Conv, tensors: Sequence[ArrayLi
 
 
 def _window(layer: Window) -> dict[str, list[int]]:
-    return {"kernel_shape": [layer.kernel] * 2, "strides": [layer.stride] * 2, "pads": [layer.padding] * 4}
+    return {"kernel_shape": [*layer.kernel_shape], "strides": [layer.stride] * 2, "pads": [layer.padding] * 4}
 
 
 def _float_tensor(name: str, *shape: int | str) -> onnx.ValueInfoProto:

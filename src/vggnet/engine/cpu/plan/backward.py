@@ -10,7 +10,7 @@ from vggnet.engine.cpu.plan.builder import add_copy, add_pool_gradient, constant
 from vggnet.engine.cpu.plan.conv import add_input_gradient, panel_width
 from vggnet.engine.cpu.plan.passes import PassBuilder
 from vggnet.engine.cpu.plan.tape import Saved
-from vggnet.engine.cpu.plan.windows import PlainForm
+from vggnet.engine.cpu.plan.windows import plain_form
 from vggnet.weights.fusion import fold
 
 
@@ -78,7 +78,7 @@ class BackwardBuilder(PassBuilder):
             )
             if stage.conv.has_plain_window:
                 return add(stage.conv, grad_output, grad_input)
-            plain = PlainForm(self.program, stage.conv, grad_input, grad_output, panel_width(stage.conv))
+            plain = plain_form(self.program, stage.conv, grad_input, grad_output, panel_width(stage.conv))
             plain.add_output_gradient()
             add(plain.conv, plain.output, plain.input)
             plain.add_input_gradient()

@@ -16,7 +16,7 @@ from vggnet.engine.cpu.plan import builder, conv
 from vggnet.engine.cpu.plan.builder import add_copy, constant_epilogue
 from vggnet.engine.cpu.plan.passes import PassBuilder
 from vggnet.engine.cpu.plan.tape import Saved
-from vggnet.engine.cpu.plan.windows import PlainForm
+from vggnet.engine.cpu.plan.windows import plain_conv, plain_form
 from vggnet.engine.plan import Stage
 from vggnet.weights.fusion import fold
 
@@ -91,7 +91,7 @@ class ForwardBuilder(PassBuilder):
         if stage.conv and stage.conv.has_plain_window:
             self._add_conv(index, input, output)
         elif stage.conv:
-            plain = PlainForm(self.program, stage.conv, input, output, conv.panel_width(stage.conv))
+            plain = plain_form(self.program, stage.conv, input, output, conv.panel_width(stage.conv))
             plain.add_input()
             self._add_conv(index, plain.input, plain.output)
             plain.add_output()
@@ -129,9 +129,8 @@ class ForwardBuilder(PassBuilder):
         bfloat16 = is_head and self._fast
         table = self.weights.unpacked(self.program, layer) if is_head and not self._packs_head else 0
         weights = table or self.packed(layer, bfloat16=bfloat16)
-        jobs = conv.conv_jobs(layer, input, output, weights, self._epilogues[index])
-        padding = layer.padding if layer.has_plain_window else 0  # as in its `PlainForm`
-        return [job._replace(padding=padding, pool=pool, bfloat16=bfloat16, unpacked=bool(table)) for job in jobs]
+        jobs = conv.conv_jobs(plain_conv(layer), input, output, weights, self._epilogues[index])
+        return [job._replace(pool=pool, bfloat16=bfloat16, unpacked=bool(table)) for job in jobs]
 
     def _tiled(self, job: ConvJob) -> ConvJob:
         """Return a job for Winograd's method with its tile, and with its weights' scales if it is to use integers."""

@@ -38,7 +38,7 @@ class PackedWeights:
     def is_large_head(self, conv: Conv) -> bool:
         if not isinstance(conv, FullyConnected) or (conv.groups, conv.stride, conv.padding) != (1, 1, 0):
             return False
-        return self._architecture.input_channels[conv.name] * conv.channels * conv.kernel**2 >= MIN_LARGE_HEAD
+        return self._architecture.input_channels[conv.name] * conv.channels * prod(conv.kernel_shape) >= MIN_LARGE_HEAD
 
     def pack(self, convs: Iterable[Conv], *, bfloat16: bool = False) -> list[Floats]:
         """Return each convolution's weights as [panel][input channel][row][column][output channel].
@@ -85,7 +85,7 @@ class PackedWeights:
     def _empty_panels(self, conv: Conv, bfloat16: bool) -> Floats:
         inputs, width = self._architecture.input_channels[conv.name], panel_width(conv)
         block_inputs = inputs // group_block_count(conv, inputs)
-        return new_array(ceil_div(conv.channels, width), block_inputs, conv.kernel, conv.kernel, width >> bfloat16)
+        return new_array(ceil_div(conv.channels, width), block_inputs, *conv.kernel_shape, width >> bfloat16)
 
     def _packing_calls(self, conv: Conv, bfloat16: bool, packed: Floats) -> Iterator[Callable[[], None]]:
         for index in range(len(self.tensors.block_rows(f"{conv.name}.weight"))):

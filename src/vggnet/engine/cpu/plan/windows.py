@@ -2,17 +2,73 @@
 
 Its input is padded first. With a dilation of d, the pixels that lie d apart then form an image of their own, and the
 d² such images go through the plain filters as one batch. So Winograd's method serves these layers too.
+
+An oblong kernel's windows are copied out, each into the channels of one pixel, and go through 1x1 filters.
 """
 
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
+from math import prod
 
-from vggnet.architecture import Conv, Shape
+from vggnet.architecture import Conv, FullyConnected, Shape
+from vggnet.architecture.layers import is_oblong
 from vggnet.engine.cpu.kernels.jobs import Map
 from vggnet.engine.cpu.kernels.memory import ceil_div
 from vggnet.engine.cpu.plan.builder import add_clearing, add_copy
 from vggnet.engine.cpu.runtime.program import Program
+
+
+def plain_conv(conv: Conv) -> Conv:
+    """Return the convolution that the kernels run for this one. Both have the same weights, in the same order."""
+    if conv.has_plain_window:
+        return conv
+    if is_oblong(conv):
+        return FullyConnected(conv.name, channels=conv.channels, bias=conv.bias)
+    return replace(conv, padding=0, extra_padding=0, padding_mode="zeros", dilation=1)
+
+
+def plain_form(program: Program, conv: Conv, input: Map, output: Map, panel_width: int) -> PlainForm | UnfoldedForm:
+    """Return the maps and copies with which its `plain_conv` does a convolution's work."""
+    if is_oblong(conv):
+        return UnfoldedForm(program, conv, input, output)
+    return PlainForm(program, conv, input, output, panel_width)
+
+
+class UnfoldedForm:
+    """As `PlainForm`, for an oblong kernel. A pixel of `input` is a whole window, ordered as a filter's weights are."""
+
+    def __init__(self, program: Program, conv: Conv, input: Map, output: Map) -> None:
+        self._program, self._input, self._kernel_shape = program, input, conv.kernel_shape
+        self.conv, self.output = plain_conv(conv), output
+        windows = output.shape._replace(channels=input.channels * prod(conv.kernel_shape))
+        self.input = program.new_map("unfolded", input.images, windows)
+
+    def add_input(self) -> None:
+        for source, place in self._taps():
+            add_copy(self._program, source, place)
+
+    def add_output(self) -> None:
+        """Add nothing, since the 1x1 filters write the real output."""
+
+    def add_output_gradient(self) -> None:
+        """Add nothing, since the 1x1 filters read the real output's gradient."""
+
+    def add_input_gradient(self) -> None:
+        add_clearing(self._program, self._input)
+        for source, place in self._taps():
+            add_copy(self._program, place, source, accumulate=True)
+
+    def _taps(self) -> Iterator[tuple[Map, Map]]:
+        """Yield the pixels that each tap meets, with their place in the windows."""
+        windows, (rows, columns) = self.input, self._kernel_shape
+        # A channel's taps lie side by side. Only the copying kernel sees this stride, and it takes any.
+        first = windows._replace(channels=self._input.channels, channel_stride=rows * columns)
+        for tap, (top, left) in enumerate(product(range(rows), range(columns))):
+            yield (
+                self._input.crop(top, left, windows.height, windows.width),
+                first._replace(address=first.address + tap),
+            )
 
 
 class PlainForm:
@@ -20,7 +76,7 @@ class PlainForm:
 
     def __init__(self, program: Program, conv: Conv, input: Map, output: Map, panel_width: int) -> None:
         self._program, self._original, self._input, self._output = program, conv, input, output
-        self.conv = replace(conv, padding=0, extra_padding=0, padding_mode="zeros", dilation=1)
+        self.conv = plain_conv(conv)
         padded = Shape(input.channels, input.height + conv.total_padding, input.width + conv.total_padding)
         self.input = self._padded = program.new_map("padded", input.images, padded)
         self.output = output

@@ -12,7 +12,7 @@ from vggnet.architecture import AveragePool, Conv, GlobalMaxPool, GlobalPool, Ma
 from vggnet.errors import VGGError
 from vggnet.weights import conventions
 from vggnet.weights.conventions import InputSpec
-from vggnet.weights.formats.assembly import ONLY_SQUARE, SAVE_ALL, LayerWeights, ModelBuilder, NormWeights
+from vggnet.weights.formats.assembly import SAVE_ALL, LayerWeights, ModelBuilder, NormWeights
 from vggnet.weights.model import Convention, Floats, Model
 
 # These match both classes, such as RandomFlip, and Keras's names for their instances, such as random_flip_1.
@@ -64,7 +64,7 @@ def from_whole_model(layers: Sequence[KerasLayer], stated: InputSpec | None) -> 
                 raise VGGError(f"its layer {layer.name} has {setting}={actual!r}, where a VGG has {value!r}")
         sides = {builder.map_side(side) for side in image} if all(image) else set()
         if is_map and layer.kind == "Flatten" and len(sides) > 1:
-            raise VGGError(f"its head reads the oblong map of a {image[1]}x{image[0]} image: {ONLY_SQUARE}")
+            builder.size, builder.image_width = image
         is_map = is_map and layer.kind not in ("Flatten", *GLOBAL_POOLS)
         _add_layer(builder, layer, is_map, sides)
         if (activation := _activation(layer)) == "relu":

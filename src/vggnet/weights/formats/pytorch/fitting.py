@@ -36,6 +36,10 @@ def fit(architecture: Architecture, layers: Sequence[Weights], stated: InputSpec
     if unused:
         raise VGGError(f"it has layers with no place in {architecture.name}: {count_and_examples(list(unused))}")
     spec = stated or _known_input(tensors[f"{wanted[0].name}.weight"], architecture)
+    if stated and stated.size:
+        architecture.check_square(f"the convention's @{stated.size}")
+    if architecture.image_width:
+        return make_model(architecture, tensors, spec)
     return make_model(replace(architecture, size=spec.size or architecture.size), tensors, spec)
 
 

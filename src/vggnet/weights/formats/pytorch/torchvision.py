@@ -29,6 +29,8 @@ class LinearWeights(NamedTuple):
 def write(model: Model, path: Path, keep_normalisation: bool = False) -> None:
     """Write the state dict. It takes torchvision's usual input, unless it is to `keep_normalisation`."""
     architecture = model.architecture
+    if architecture.head:  # a trunk has no size
+        architecture.check_square("torchvision's VGG")
     tensors = {key: torch.from_numpy(array) for key, array in model.tensors.items()}
     for layer in architecture.layers:
         if isinstance(layer, Conv) and not layer.bias:  # all of torchvision's have one
