@@ -139,7 +139,9 @@ def test_any_padding_and_dilation(window, mode, size, channels, bias, speed_up):
 @pytest.mark.parametrize("speed_up", BOTH)
 def test_maps_change_their_layout_only_on_the_way_out(speed_up):
     calls = engine_calls(speed_up(MODELS["unet"]().eval()), torch.randn(1, 3, 32, 32))
-    assert calls["swap_layout"] <= 1 and calls["forward"] + calls["convolve"] >= 5 + 8  # the encoder's blocks, and the decoder's layers
+    assert (
+        calls["swap_layout"] <= 1 and calls["forward"] + calls["convolve"] >= 5 + 8
+    )  # the encoder's blocks, and the decoder's layers
 
 
 @pytest.mark.parametrize(("speed_up", "call"), [(vggnet.freeze, "forward"), (vggnet.accelerate, "convolve")])

@@ -9,13 +9,14 @@ import torch
 from other_tools import keras, save_keras
 from PIL import Image
 from safetensors import safe_open
-from support import in_float64, random_net, relative_error, roughen, write_noise
+from support import CAT, in_float64, random_net, relative_error, roughen, write_noise
 from torch import nn
 from torchvision.transforms import functional
 
 import vggnet
 from vggnet import VGGError
 from vggnet.architecture import Architecture, Conv, FullyConnected, MaxPool, ReLU, resolve
+from vggnet.effective_field import effective_fields
 from vggnet.engine.cpu.engine import CpuEngine
 from vggnet.engine.cuda.support import has_kernel
 from vggnet.nn.detection import RegionHead
@@ -167,6 +168,8 @@ def test_a_wrong_layer_is_refused(tmp_path, layer, cause):
         lambda path: vggnet.Locator(path, protocol="center"),
         lambda path: vggnet.export(path, path.with_suffix(".pth")),
         lambda path: vggnet.describe(path, train_size=12),
+        lambda path: vggnet.PerceptualLoss({"relu6": 1}, value_range=(0, 1), model=path)(*torch.rand(2, 1, 3, 6, 8)),
+        lambda path: effective_fields(path, CAT, "fc6"),
         RegionHead,
     ],
 )

@@ -98,7 +98,7 @@ def _parse_architecture(data: Any, default_name: str) -> Architecture:
     _check_keys("the file", data, ("name", "size", "image_width", "in_channels", "layers", "regression"))
     size = data.get("size", 224)
     entries = data["layers"]
-    width = data.get("image_width", size)
+    width: Any = data.get("image_width", size)
     require_whole("size", size)
     require_whole("image_width", width)
     check_depth(len(entries))

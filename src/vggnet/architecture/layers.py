@@ -173,7 +173,7 @@ class Conv(Window):
 
     @property
     def extent(self) -> int:
-        return self.dilation * (self.kernel - 1) + 1
+        return self.dilation * (max(self.kernel_shape) - 1) + 1
 
     @property
     def total_padding(self) -> int:
@@ -182,7 +182,7 @@ class Conv(Window):
     @property
     def has_plain_window(self) -> bool:
         """Whether it is square, with no dilation and the same padding of zeros on all sides."""
-        return (self.dilation, self.padding_mode, self.extra_padding) == (1, "zeros", 0)
+        return not is_oblong(self) and (self.dilation, self.padding_mode, self.extra_padding) == (1, "zeros", 0)
 
     def padded_to_same(self, side: int = 1) -> Self:
         """Return it with the padding that Keras and PyTorch call "same". A stride makes it depend on the side.
@@ -232,14 +232,6 @@ class FullyConnected(Conv):
     @property
     def kernel_shape(self) -> tuple[int, int]:
         return self.kernel, self.kernel_width or self.kernel
-
-    @property
-    def extent(self) -> int:
-        return max(self.kernel_shape) if self.kernel_width else super().extent
-
-    @property
-    def has_plain_window(self) -> bool:
-        return not self.kernel_width and super().has_plain_window
 
     def smallest_sides(self, height: int, width: int) -> tuple[int, int]:
         if not self.kernel_width:

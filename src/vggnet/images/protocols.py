@@ -118,7 +118,7 @@ class Protocol:
         """
         assert not width or self.name == "center"
         sizes = [rescaled_size(original, covering_scale(original, (width or side, side), q)) for q in self.scales]
-        methods = (partial(centre, width=width),) if width else METHODS[self.name]
+        methods: tuple[Method, ...] = (partial(centre, width=width),) if width else METHODS[self.name]
         groups = [method(size, side) for method, size in product(methods, sizes)]
         if self.mirror:
             return [group + [frame._replace(mirrored=True) for frame in group] for group in groups]
