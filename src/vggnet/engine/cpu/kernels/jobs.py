@@ -20,7 +20,7 @@ def map_strides(shape: Shape, multiple: int = PANEL) -> tuple[int, int, int, int
 
 
 class Map(NamedTuple):
-    """A batch of feature maps in memory. Only a caller's array has a `channel_stride` other than 1."""
+    """A batch of feature maps in memory. The engine's own have a `channel_stride` of 1, but for views to copy."""
 
     address: Address
     images: int
