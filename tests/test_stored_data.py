@@ -89,3 +89,14 @@ def test_descriptors_match_those_of_today(images):
 def test_an_encoded_target_gives_the_same_loss(results):
     target = torch.load(STORED / "target.pt", weights_only=True)
     assert perceptual_loss()(waves(1), target).item() == pytest.approx(results["loss"], rel=1e-4)
+
+
+@pytest.mark.parametrize("version", [3, 4])
+def test_a_grey_dilated_model_and_an_oblong_one(version):
+    net = vggnet.load(ROOT / f"tests/data/version{version}.safetensors")
+    shape = net.architecture.input_shape
+    x, expected = (
+        waves(1).flatten()[: np.prod(shape)].reshape(1, *shape),
+        ROOT / f"tests/data/version{version}_scores.npy",
+    )
+    assert max(relative_error(one(x), np.load(expected)) for one in (net, vggnet.freeze(net))) < 2e-5
