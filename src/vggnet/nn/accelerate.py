@@ -28,7 +28,7 @@ def accelerate[Module: nn.Module](net: Module) -> Module:
     """
     check_module(net, "accelerate")
     if not isinstance(net, NetworkBase):
-        report = foreign.report_on(net, "accelerate", foreign.why_not_trained, has_more=False)
+        report = foreign.report_on(net, "accelerate", foreign.why_not_accelerated, takes_other_layers=False)
         twin = _accelerate_foreign(net, {})
         vars(twin)["engine_report"] = report
         return cast(Module, twin)
@@ -74,7 +74,7 @@ def _accelerate_foreign(module: nn.Module, twins: dict[nn.Module, nn.Module]) ->
     if type(module) is Network:
         twin = compat.sharing_state(Accelerated, module)
     elif type(module) is nn.Conv2d:
-        twin = module if foreign.why_not_trained(module) else compat.sharing_state(AcceleratedConv2d, module)
+        twin = module if foreign.why_not_accelerated(module) else compat.sharing_state(AcceleratedConv2d, module)
     elif type(module) is not Accelerated and any(map(_has_work, module.modules())):
         children = compat.child_slots(module).items()
         twin = compat.with_children(
@@ -89,7 +89,9 @@ def _accelerate_foreign(module: nn.Module, twins: dict[nn.Module, nn.Module]) ->
 
 
 def _has_work(module: nn.Module) -> bool:
-    return foreign.may_call_conv2d(module) or (isinstance(module, nn.Conv2d) and not foreign.why_not_trained(module))
+    return foreign.may_call_conv2d(module) or (
+        isinstance(module, nn.Conv2d) and not foreign.why_not_accelerated(module)
+    )
 
 
 def _run_modules(modules: Sequence[nn.Module], x: Tensor) -> Tensor:
@@ -152,7 +154,7 @@ def _engine_layer(module: nn.Module) -> Layer | None:
 
 
 def _conv_fits(module: nn.Conv2d, x: Tensor) -> bool:
-    conv = None if foreign.why_not_trained(module) else match_conv(module, "layer")
+    conv = None if foreign.why_not_accelerated(module) else match_conv(module, "layer")
     return conv is not None and convolution.fits(x, module.weight, conv.padding, conv.dilation)
 
 

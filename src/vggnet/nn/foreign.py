@@ -38,27 +38,31 @@ class EngineReport:
         )
 
 
-def report_on(net: nn.Module, caller: str, why_left: Callable[[nn.Conv2d], str | None], has_more: bool) -> EngineReport:
-    """Sort a model's convolutions. If the engine takes none, and `has_more` of nothing else, refuse it."""
+def report_on(
+    net: nn.Module, caller: str, why_left: Callable[[nn.Conv2d], str | None], takes_other_layers: bool
+) -> EngineReport:
+    """Return the report on a model's convolutions. If the engine takes none of them and no other layer, refuse it."""
     taken: list[str] = []
     left: dict[str, str] = {}
     for name, module in net.named_modules():
         if isinstance(module, CONVOLUTIONS):
             why = why_left(module) if isinstance(module, nn.Conv2d) else f"the engine has no {type(module).__name__}"
-            left |= {name: why} if why else {}
-            taken += [] if why else [name]
+            if why:
+                left[name] = why
+            else:
+                taken.append(name)
         else:  # filters that `forward` hands to conv2d itself
             tensors = (*module.named_parameters(name, recurse=False), *module.named_buffers(name, recurse=False))
             is_own = type(module) is not nn.utils.parametrize.ParametrizationList
             taken += [key for key, tensor in tensors if is_own and tensor.ndim == 4 and tensor.shape[2:] == (3, 3)]
-    if not (taken or has_more):
+    if not (taken or takes_other_layers):
         cause = next((f"{name or 'it'} stays with PyTorch: {why}" for name, why in left.items()), "it has no Conv2d")
         raise VGGError(f"{caller} finds nothing for the engine in this {type(net).__name__}: {cause}")
     return EngineReport(tuple(taken), left)
 
 
-def why_not_trained(module: nn.Conv2d) -> str | None:
-    """Return why the operator for changing weights cannot run a convolution, or None if it can."""
+def why_not_accelerated(module: nn.Conv2d) -> str | None:
+    """Return why the engine's training operator cannot run a convolution, or None if it can."""
     if (module.kernel_size, module.stride, module.groups) != ((3, 3), (1, 1), 1):
         return f"it is {one_line(module)}, and not 3x3 with a stride of 1 and no groups"
     if len(set(module.dilation)) > 1 or not (isinstance(module.padding, str) or len(set(module.padding)) == 1):

@@ -171,9 +171,10 @@ def _freeze_foreign(net: nn.Module, precision: str) -> nn.Module:
     uses = Counter(module for _, module in net.named_modules(remove_duplicate=False))
     # A pool that is used twice may get two widths, and a layer of a chain has one.
     replaceable = {
-        module for module, count in uses.items() if _engine_layer(module) and (count == 1 or _inputs(module))
+        module
+        for module, count in uses.items()
+        if type(module) in FROZEN_CLASSES and _engine_layer(module) and (count == 1 or _inputs(module))
     }
-    replaceable -= {module for module in uses if type(module) is nn.ReLU}
     replacements: dict[nn.Module, nn.Module] = {}
     for name, module in net.named_modules():
         if type(module) is nn.Dropout:
@@ -192,7 +193,7 @@ def _freeze_foreign(net: nn.Module, precision: str) -> nn.Module:
         is_alone = conv in replaceable and conv not in replacements
         return "PyTorch is as quick on 1x1 filters, unless they are fused with others" if is_alone else _why_left(conv)
 
-    report = foreign.report_on(net, "freeze", why_left, has_more=bool(on_engine))
+    report = foreign.report_on(net, "freeze", why_left, takes_other_layers=bool(on_engine))
     frozen = compat.copy_replacing(net, replacements)
     for name, original in net.named_modules():
         module = frozen.get_submodule(name)
@@ -215,8 +216,7 @@ def _engine_layer(module: nn.Module, name: str = "") -> Layer | None:
         return FullyConnected(name, channels=module.out_features, bias=module.bias is not None)
     if isinstance(module, nn.Conv2d):
         conv = None if _why_left(module) else match_conv(module, name)
-        covers_input = conv and type(module) is HeadConv2d
-        return FullyConnected(**vars(conv)) if covers_input else conv
+        return FullyConnected(**vars(conv)) if conv and type(module) is HeadConv2d else conv
     layer = match_layer(module, name)
     return None if isinstance(layer, AveragePool) and layer.round_up else layer
 
@@ -226,7 +226,7 @@ def _why_left(module: nn.Conv2d) -> str | None:
     if isinstance(module, FrozenLayer):
         return None
     if type(module) not in FROZEN_CLASSES:  # its own code calls conv2d, with weights that it may have changed
-        return foreign.why_not_trained(module)
+        return foreign.why_not_accelerated(module)
     if not (conv := match_conv(module, "layer")) or conv.dilation > 1 < conv.stride:
         return f"the engine has no layer like {one_line(module)}"
     if conv.groups > 1 and module.in_channels // conv.groups < MIN_GROUP_CHANNELS:

@@ -13,7 +13,7 @@ from vggnet.architecture.geometry import receptive_field
 from vggnet.errors import VGGError
 from vggnet.images.protocols import Protocol
 from vggnet.nn import compat
-from vggnet.nn.convert import as_array, is_customised, match_layer
+from vggnet.nn.convert import as_array, is_customised, match_layer, one_line
 from vggnet.nn.network import as_filters
 from vggnet.weights import Floats, HoldsModel, Model, Source, conventions, open_model
 from vggnet.weights.model import imagenet_labels
@@ -122,7 +122,7 @@ def _architecture(net: nn.Module, modules: list[NamedModule], size: int | None) 
         elif layer := match_layer(module):
             layers.append(layer)
         else:
-            raise VGGError(f"the model's {name} is {' '.join(repr(module).split())}, and vggnet has no such layer")
+            raise VGGError(f"the model's {name} is {one_line(module)}, and vggnet has no such layer")
     names = default_names(map(type, layers))
     layers = [replace(layer, name=name) for layer, name in zip(layers, names, strict=True)]
     if isinstance(layers[-1], FullyConnected) and "fc8" not in (layer.name for layer in layers):
