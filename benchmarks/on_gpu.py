@@ -1,8 +1,9 @@
-"""The CUDA back end beside PyTorch, and the CPU engine on all cores. It downloads nothing, and checks values first.
+"""The device back end beside PyTorch, and the CPU engine on all cores. It checks values first.
 
-python benchmarks/on_gpu.py
+python benchmarks/on_gpu.py [VGG16_FILE]
 
-"Kernels" is vggnet with VGGNET_GPU_KERNELS=1, and "default" is vggnet without. The weights are random.
+"Kernels" is vggnet with VGGNET_GPU_KERNELS=1, and "default" is vggnet without. With the file of torchvision's VGG-16,
+it downloads nothing.
 """
 
 import copy
@@ -11,7 +12,6 @@ import sys
 import tempfile
 import time
 from functools import partial
-from importlib.resources import files
 from pathlib import Path
 from typing import NamedTuple
 from unittest.mock import patch
@@ -20,10 +20,10 @@ import numpy as np
 import torch
 from peers import losses, networks
 from PIL import Image
-from safetensors.torch import load
 from timing import heading, relative_error, row, take_turns
 
 import vggnet
+from vggnet.nn.losses.calibration import channel_weights
 
 CHANNELS_LAST = {"memory_format": torch.channels_last}
 
@@ -56,15 +56,17 @@ def by_default(call):
     return with_kernels(call, "0")
 
 
-class Bench:
-    """One random VGG-16 and its PyTorch twin, with a method for each group of rows in the table."""
+CHOICES = {"kernels": with_kernels, "default": by_default}
 
-    def __init__(self, device, sizes):
-        self.device, self.sizes, self.net = device, sizes, networks.untrained("vgg16")
+
+class Bench:
+    """VGG-16 and its PyTorch twin, with a method for each group of rows in the table."""
+
+    def __init__(self, device, sizes, model="vgg16"):
+        self.device, self.sizes, self.net = device, sizes, vggnet.load(model).requires_grad_(False)
         self.peer = networks.twin(self.net, "vgg16").to(device, **CHANNELS_LAST)
         self.lpips = vggnet.LPIPS(value_range=(0, 1), model=self.net)
-        stored = load((files("vggnet.nn.losses") / "calibration/lpips.safetensors").read_bytes())
-        self.calibration = [stored[name].to(device)[:, None, None] for name in losses.FIVE_LAYERS]
+        self.calibration = [weights.to(device)[:, None, None] for weights in channel_weights("lpips").values()]
 
     def images(self, batch, side):
         return torch.rand(batch, 3, side, side, device=self.device).contiguous(**CHANNELS_LAST)
@@ -102,14 +104,15 @@ class Bench:
         exact = exact_peer(normalised.double()), *self.step(exact_lpips, first.double(), second.double(), torch.float32)
         for dtype in (torch.float32, torch.bfloat16, torch.float16):
             with self.precision(dtype):
-                scores, their_scores = with_kernels(frozen)(x), self.peer(normalised)
-            ours = scores, *with_kernels(self.step)(self.lpips, first, second, dtype)
-            theirs = their_scores, *self.step(self.eager_lpips, first, second, dtype, scale=2**16)
-            for what, *actual, expected in zip(("scores", "LPIPS", "its gradient"), ours, theirs, exact, strict=True):
-                our_error, their_error = (relative_error(result, expected) for result in actual)
-                cells = f"error, {what}, {dtype}", f"{our_error:.1e}", f"PyTorch {their_error:.1e}"
-                report(*cells, our_error / their_error, "at most 2")
-                check(actual[0], expected, max(1e-2, 10 * their_error))
+                theirs = self.peer(normalised), *self.step(self.eager_lpips, first, second, dtype, scale=2**16)
+            for name, choose in CHOICES.items():
+                with self.precision(dtype):
+                    ours = choose(frozen)(x), *choose(self.step)(self.lpips, first, second, dtype)
+                for what, *actual, expected in zip(("scores", "LPIPS", "gradient"), ours, theirs, exact, strict=True):
+                    our_error, their_error = (relative_error(result, expected) for result in actual)
+                    cells = f"error, {what}, {dtype}", f"{name} {our_error:.1e}", f"PyTorch {their_error:.1e}"
+                    report(*cells, our_error / their_error, "at most 2")
+                    check(actual[0], expected, max(1e-2, 10 * their_error))
 
     def inference(self):
         """Report VGG-16's forward pass beside PyTorch's, and beside the card's rate on one large product."""
@@ -119,37 +122,33 @@ class Bench:
         frozen, eager = vggnet.freeze(self.net), copy.deepcopy(self.peer).bfloat16()
         compiled = torch.compile(eager, mode="max-autotune", dynamic=False)
         races = [  # compiling takes minutes, so it comes last
-            (self.sizes.batch, {"eager": eager, "default": by_default(frozen)}, "2"),
-            (1, {"eager": eager, "default": by_default(frozen)}, "2"),
-            (self.sizes.batch, {"compiled": compiled}, "1.25"),
-            (1, {"compiled": compiled}, None),
+            (self.sizes.batch, "eager", eager, "2"),
+            (1, "eager", eager, "2"),
+            (self.sizes.batch, "compiled", compiled, "1.25"),
+            (1, "compiled", compiled, None),
         ]
-        for batch, peers, goal in races:
-            x, rivals = self.images(batch, self.sizes.side).bfloat16(), peers | {"kernels": with_kernels(frozen)}
+        ours = {name: choose(frozen) for name, choose in CHOICES.items()}
+        for batch, peer_name, peer, goal in races:
+            x, rivals = self.images(batch, self.sizes.side).bfloat16(), ours | {peer_name: peer}
             with torch.no_grad():
                 times = self.milliseconds({name: partial(rival, x) for name, rival in rivals.items()})
                 x = torch.rand_like(x)  # a graph that ignored its input would show
-                check(rivals["kernels"](x), by_default(frozen)(x))
-            ours = times.pop("kernels")
-            times["the card's limit"] = batch * macs / macs_per_ms
-            for name, theirs in times.items():
-                report(f"VGG-16, bf16, batch {batch}", f"{ours:.2f} ms", f"{name} {theirs:.2f} ms", theirs / ours, goal)
-                goal = None
+                check(ours["kernels"](x), ours["default"](x))
+            what = f"VGG-16, bf16, batch {batch}, at the card's limit {batch * macs / macs_per_ms:.2f} ms"
+            report_both(what, times, peer_name, "ms", goal)
 
     def losses(self):
         """Report the time and memory of LPIPS with its gradient."""
-        rivals = {"kernels": with_kernels(self.lpips), "default": by_default(self.lpips), "eager": self.eager_lpips}
+        rivals = {name: choose(self.lpips) for name, choose in CHOICES.items()} | {"eager": self.eager_lpips}
         for batch, side in self.sizes.losses:
             for dtype in (torch.bfloat16, torch.float32):
                 x, y = (self.images(batch, side) for _ in range(2))
                 steps = {name: partial(self.step, loss, x, y, dtype) for name, loss in rivals.items()}
-                check(steps["kernels"]()[0], steps["eager"]()[0])
+                for name in CHOICES:
+                    check(steps[name]()[0], steps["eager"]()[0])
                 times, peaks = self.milliseconds(steps), {name: added_megabytes(step) for name, step in steps.items()}
-                what, ours, peak = f"LPIPS, {batch} of {side} px, {dtype}", times.pop("kernels"), peaks["kernels"]
-                for name, theirs in times.items():
-                    goal = "2" if name == "eager" else None
-                    report(what, f"{ours:.1f} ms", f"{name} {theirs:.1f} ms", theirs / ours, goal)
-                report(what, f"{peak:.0f} MB", f"eager {peaks['eager']:.0f} MB", peaks["eager"] / peak, "4")
+                report_both(what := f"LPIPS, {batch} of {side} px, {dtype}", times, "eager", "ms", "2")
+                report_both(what, peaks, "eager", "MB", "4")
 
     def folder(self):
         """Report the rate on JPEG files beside that of the network alone."""
@@ -187,17 +186,23 @@ def added_megabytes(call):
 
 def check(actual, expected, tolerance=0.03):
     if not relative_error(actual.float(), expected.float()) < tolerance:
-        sys.exit("the kernels are wrong, so their times mean nothing")
+        sys.exit("the values are wrong, so the times mean nothing")
 
 
 def report(what, ours, beside, ratio, goal=None):
     row(what.replace("torch.", ""), ours, beside, f"{ratio:.2f}", goal or "")
 
 
+def report_both(what, figures, peer, unit, goal):
+    for name in CHOICES:
+        ours, theirs = figures[name], figures[peer]
+        report(what, f"{name} {ours:.4g} {unit}", f"{peer} {theirs:.4g} {unit}", theirs / ours, goal)
+
+
 @patch.dict(os.environ)
-def main(device, sizes):
-    heading("", "vggnet's kernels", "beside", "ratio", "goal")
-    bench = Bench(device, sizes)
+def main(device, sizes, model="vgg16"):
+    heading("", "vggnet", "beside", "ratio", "goal")
+    bench = Bench(device, sizes, model)
     for part in (bench.errors, bench.losses, bench.cpu, bench.folder, bench.inference):
         part()
 
@@ -207,4 +212,4 @@ if __name__ == "__main__":
         sys.exit("this benchmark needs an NVIDIA GPU")
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}\n")
     torch.backends.cudnn.benchmark = True
-    main("cuda", Sizes())
+    main("cuda", Sizes(), *sys.argv[1:2])

@@ -5,8 +5,10 @@ python benchmarks/precision.py PHOTOS
 
 import copy
 import sys
+from functools import partial
 
 import torch
+from peers.losses import basicsr_loss
 from photos import with_targets
 from races.gradients import LOSSES
 from timing import relative_error
@@ -30,7 +32,13 @@ def report(what, pairs):
 
 
 photos = list(zip(*(batch.split(1) for batch in with_targets(sys.argv[1], PHOTOS, SIDE)), strict=True))
-for name, (make, _, make_peer) in LOSSES.items():
+layers = {"conv1_2": 0.1, "conv2_2": 0.1, "conv3_3": 1, "conv4_3": 1, "conv5_3": 1}
+basicsr = (
+    partial(vggnet.PerceptualLoss, layers, style={name: 100 * w for name, w in layers.items()}, distance="l1"),
+    "BasicSR",
+    partial(basicsr_loss, dict(zip((2, 7, 14, 21, 28), layers.values(), strict=True)), 100),
+)
+for name, (make, _, make_peer) in (LOSSES | {"L1 with style": basicsr}).items():
     ours, exact = make(value_range=(0, 1)), make_peer(torch.float64)
     report(
         name, ((value_and_gradient(ours, x, y), value_and_gradient(exact, x.double(), y.double())) for x, y in photos)

@@ -14,6 +14,7 @@ PARTS = (
     "commands",
     "calls",
     "gradients",
+    "loss_options",
     "models",
     "precisions",
     "inference",

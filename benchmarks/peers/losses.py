@@ -53,7 +53,24 @@ def plain_loss(dtype=torch.float32):
     )
 
 
-def _with_our_weights(make):
+def basicsr_loss(weights, style_weight, dtype=torch.float32):
+    """BasicSR's formula with its default criterion, L1, for weights by the index of a layer."""
+    trunk = features().to(dtype)
+    for module in trunk:
+        module.inplace = False
+
+    def gram(maps):
+        return maps.flatten(2) @ maps.flatten(2).mT / maps[0].numel()
+
+    def loss(x, y):
+        layers = zip(weights.values(), activations(trunk, x, weights), activations(trunk, y, weights), strict=True)
+        l1 = functional.l1_loss
+        return sum(weight * (l1(a, b) + style_weight * l1(gram(a), gram(b))) for weight, a, b in layers)
+
+    return loss
+
+
+def with_our_weights(make):
     with patch("torchvision.models.vgg16", return_value=SimpleNamespace(features=features())):
         return make().requires_grad_(False)
 
@@ -62,14 +79,14 @@ def authors_lpips(dtype=torch.float32, **options):
     import lpips
 
     with patch("torch.load", load_packaged):
-        metric = _with_our_weights(lambda: lpips.LPIPS(net="vgg", verbose=False, **options)).to(dtype)
+        metric = with_our_weights(lambda: lpips.LPIPS(net="vgg", verbose=False, **options)).to(dtype)
     return lambda x, y: metric(x, y, normalize=True)
 
 
 def authors_dists(dtype=torch.float32):
     from DISTS_pytorch import DISTS
 
-    metric = _with_our_weights(lambda: DISTS(load_weights=False))  # it looks for its weights in the wrong folder
+    metric = with_our_weights(lambda: DISTS(load_weights=False))  # it looks for its weights in the wrong folder
     weights = load_packaged(files("DISTS_pytorch") / "weights.pt")
     metric.alpha.data, metric.beta.data = weights["alpha"], weights["beta"]
     metric.to(dtype)

@@ -59,7 +59,12 @@ def gram(maps):
     return torch.einsum("nchw,ndhw->ncd", maps, maps) / maps[0].numel()
 
 
-MEANS = {"l1": functional.l1_loss, "l2": functional.mse_loss, "gram": lambda a, b: (gram(a) - gram(b)).square().mean()}
+MEANS = {
+    "l1": functional.l1_loss,
+    "l2": functional.mse_loss,
+    "charbonnier": lambda a, b: torch.hypot(a - b, a.new_tensor(1e-3)).mean(),
+    "gram": lambda a, b: (gram(a) - gram(b)).square().mean(),
+}
 
 
 def by_hand(net, layers, distance):
@@ -332,6 +337,9 @@ def test_value_range_is_required_and_checked_once(net, photos):
         ([], {}, "at least one layer"),
         ({"relu1_1": -1}, {}, "weight of relu1_1"),
         ("relu1_1", {"distance": "cosine"}, "choose from l1"),
+        ("relu1_1", {"style_distance": "gram"}, "no style_distance 'gram'"),
+        ("relu1_1", {"epsilon": 0}, "epsilon"),
+        ("relu1_1", {"reduction": "batchmean"}, "choose from mean, sum, none"),
         ("relu1_1", {"pooling": "min"}, "choose from max"),
         ("relu1_1", {"value_range": (1, 0)}, "value_range"),
         ("relu1_1", {"memory": "2GB"}, "bytes"),
@@ -349,6 +357,8 @@ def test_wrong_options(net, layers, options, message):
         ((1, 3, 20, 20), (1, 3, 20, 21), "20x20 and the target 20x21"),
         ((2, 3, 20, 20), (3, 3, 20, 20), "3 targets for 2"),
         ((1, 20, 20, 3), (1, 20, 20, 3), "shape"),
+        ((1, 5, 3, 20, 20), (1, 5, 3, 20, 20), "slices of a video or volume come after the channels"),
+        ((2, 3, 3, 20, 20), (3, 3, 2, 20, 20), "match their slices"),
         ((3, 20, 20), (3, 20, 20), "shape"),
     ],
 )
@@ -357,6 +367,16 @@ def test_wrong_pictures(pretrained, x, y, message):
         pretrained["lpips"](torch.rand(x), torch.rand(y))
 
 
-def test_the_metrics_need_vgg16s_widths(net):
-    with pytest.raises(vggnet.VGGError, match="calibrated on VGG-16"):
-        vggnet.LPIPS(model=net, **UNIT)
+@pytest.mark.parametrize("metric", [vggnet.LPIPS, vggnet.DISTS])
+def test_the_metrics_take_only_the_weights_that_they_were_calibrated_on(metric, net, photos):
+    trunk = loss_peers.features()
+    expected = metric(**UNIT)(*photos)
+    assert torch.equal(metric(model=trunk, **UNIT)(*photos), expected)
+    assert relative_error(metric(model=copy.deepcopy(trunk).bfloat16(), **UNIT)(*photos), expected) < 0.01
+    with pytest.raises(vggnet.VGGError, match=r"calibrated on VGG-16.*other layers"):
+        metric(model=net, **UNIT)
+    with pytest.raises(vggnet.VGGError, match="takes another input"):
+        metric(model=trunk, convention="x/255", **UNIT)
+    trunk[26].weight.data = trunk[26].weight + 0.02 * trunk[26].weight.std() * torch.randn_like(trunk[26].weight)
+    with pytest.raises(vggnet.VGGError, match="other weights, as in conv5_2"):
+        metric(model=trunk, **UNIT)

@@ -1,4 +1,4 @@
-"""Where the CUDA back end's tests run: on a GPU if there is one, and otherwise in Triton's interpreter.
+"""Where the device back end's tests run: on a GPU if there is one, or else on the CPU and in Triton's interpreter.
 
 As a script, it compiles every kernel that VGG-16 and LPIPS launch for an H100, and prints what it finds as JSON.
 """
@@ -20,12 +20,20 @@ os.environ.setdefault("TRITON_INTERPRET", str(int(DEVICE == "cpu")))
 
 
 @contextmanager
+def torch_steps():
+    """Choose the device back end without Triton's kernels."""
+    with pytest.MonkeyPatch.context() as patch, torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        patch.setenv("VGGNET_BACKEND", "torch")
+        yield patch
+
+
+@contextmanager
 def gpu_kernels(candidate=None, device=DEVICE):
     """Turn the kernels on. `candidate` picks each convolution's implementation, of which cuDNN's is the first.
 
     By default a GPU times them, and the interpreter takes the last.
     """
-    from vggnet.engine.cuda import launch
+    from vggnet.engine.device.triton import launch
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("VGGNET_GPU_KERNELS", "1")
@@ -64,7 +72,7 @@ def compile_for_hopper(dtypes):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from vggnet.engine.cuda import launch
+    from vggnet.engine.device.triton import launch
 
     target, kernels = GPUTarget("cuda", 90, 32), {}
     triton.runtime.driver.set_active(
@@ -85,10 +93,13 @@ def compile_for_hopper(dtypes):
         patch.setattr(triton.JITFunction, "__getitem__", only_compile)
         patch.setattr(launch, "fastest", run_all)
         net, x = vggnet.create("vgg16", size=32, hidden=64).eval(), torch.rand(2, 3, 32, 32, requires_grad=True)
+        lpips, mask = vggnet.LPIPS(value_range=(0, 1)), torch.rand(1, 1, 32, 32)
         for dtype in dtypes:
             vggnet.freeze(net)(x.to(dtype)).sum().backward()
-            vggnet.LPIPS(value_range=(0, 1), model=net)(x.to(dtype), x.detach())
-            vggnet.PerceptualLoss(["relu1_2"], value_range=(0, 1), model=net)(x.to(dtype), x.detach())
+            lpips(x.to(dtype), x.detach())
+            for distance in ("l1", "charbonnier"):
+                loss = vggnet.PerceptualLoss(["relu1_2"], value_range=(0, 1), distance=distance, model=net)
+                loss(x.to(dtype), x.detach(), mask=mask)
     return list(kernels.values())
 
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from vggnet.nn.losses.objective import half_of_free
+from vggnet.nn.devices import half_of_free
 from vggnet.utils import cgroups
 from vggnet.utils.threads import thread_count
 

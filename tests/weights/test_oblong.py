@@ -18,7 +18,6 @@ from vggnet import VGGError
 from vggnet.architecture import Architecture, Conv, FullyConnected, MaxPool, ReLU, resolve
 from vggnet.effective_field import effective_fields
 from vggnet.engine.cpu.engine import CpuEngine
-from vggnet.engine.cuda.support import has_kernel
 from vggnet.nn.detection import RegionHead
 
 layers = keras.layers
@@ -143,7 +142,7 @@ def test_the_description_shows_both_sides():
 def test_a_square_shows_neither_field():
     square = oblong(3, 3)
     assert "width" not in repr(square) + json.dumps(square.to_data())
-    assert has_kernel(square.layers[3]) and not has_kernel(oblong().layers[3])
+    assert square.layers[3].has_plain_window and not oblong().layers[3].has_plain_window
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ A new layer type needs:
 - engine/plan.py: a field of `Stage`, and its cases in `_stage` and `_can_join`;
 - engine/cpu/: a forward and a backward kernel in kernels/, with their job in kernels/jobs.py and their names in
   runtime/compiler.py's `LIBRARIES`; a branch in plan/forward.py and plan/backward.py; in plan/tape.py, what it saves;
-- engine/cuda/: nothing, if it has no weights, since PyTorch runs whatever `has_kernel` leaves;
+- engine/device/: a `Step` in steps.py, and a line in triton/steps.py's `step_for` that leaves its stages to that;
 - weights/formats/onnx.py: its ONNX operator; to read it from other libraries' files, assembly.py and their readers;
 - analysis/costs.py: its costs; analysis/explanation.py too, if it has weights or a window;
 - plots/networks.py: a row in `KEYS_BY_KIND` or `HIDDEN_LAYERS`;

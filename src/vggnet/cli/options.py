@@ -42,7 +42,9 @@ PixelRange = Annotated[
     str | None, Option(metavar="LOW,HIGH", help="Values of black and white in 16-bit or float images, as in 0,4095.")
 ]
 Threads = Annotated[int | None, Option(min=1, metavar="N", help="CPU threads (default: OMP_NUM_THREADS or all cores).")]
-Device = Annotated[str | None, Option(metavar="NAME", help="Run on cpu (default), or on a GPU: cuda or cuda:N.")]
+Device = Annotated[
+    str | None, Option(metavar="NAME", help="cpu (default); a GPU, as cuda, cuda:N, mps or xpu; or auto for any GPU.")
+]
 Precision = Annotated[
     str, Option(metavar="float32|fast", help="fast multiplies in 16 bits on a CPU, and is about as exact as bfloat16.")
 ]

@@ -1,1 +1,1 @@
-"""Runs a frozen model fast. `plan` groups its layers into stages, and a back end in `cpu` or `cuda` runs those."""
+"""Runs a frozen model fast. `plan` groups its layers into stages, and a back end in `cpu` or `device` runs them."""

@@ -1,8 +1,9 @@
 """What a back end offers, and the cache in which a model's owner keeps its back ends."""
 
+import os
 from collections.abc import Callable, Hashable, Mapping
 from threading import Lock
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from vggnet.engine.plan import Plan
 from vggnet.errors import check_choice
@@ -12,11 +13,32 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
-ABSOLUTE, SQUARED, UNIT_SQUARED = range(3)
-"""The distances of `Backend.compare`. The last first divides a pixel by its length plus UNIT_EPSILON, as in LPIPS."""
+ABSOLUTE, SQUARED, UNIT_SQUARED, CHARBONNIER = range(4)
+"""The kinds of distance. UNIT_SQUARED first divides a pixel by its length plus UNIT_EPSILON, as in LPIPS."""
 UNIT_EPSILON = 1e-10
 PRECISIONS = "float32", "fast"
 """`fast` promises an error no worse than bfloat16's. A back end chooses how, for each layer and processor."""
+
+
+def chosen_backend() -> str | None:
+    """Return what VGGNET_BACKEND asks for on every device: the back end on `torch`'s operations, or `autograd`."""
+    name = os.environ.get("VGGNET_BACKEND")
+    return check_choice("VGGNET_BACKEND", name, ("torch", "autograd")) if name else None
+
+
+class Comparison(NamedTuple):
+    """A sum over two maps' pixels and channels: of `scale * mask * weights[channel] * distance`."""
+
+    kind: int
+    epsilon: float
+    """Charbonnier's distance is the root of this number's square plus the difference's."""
+    weights: Tensor
+    """(C,) in float32, on the maps' device."""
+    scale: float
+    mask: Tensor | None
+    """(N or 1, 1, H, W)."""
+    tied: Tensor | None
+    """(N, 1, H, W): where the two maps have seen the same input. None means that they may have anywhere."""
 
 
 class Backend(Protocol):
@@ -27,6 +49,8 @@ class Backend(Protocol):
     """As wide as `dtype`, so that a gradient can overwrite its map."""
     batch_pixels: int
     """The input pixels in one call beyond which a larger batch gains nothing."""
+    has_compare: bool
+    """Whether it has a kernel for distances."""
 
     def plan(self, shape: tuple[int, ...], names: tuple[str, ...], after: str | None, needs_grad: bool) -> Plan:
         """Return the plan that gives the named layers, from images of this shape or from the layer `after`."""
@@ -46,24 +70,18 @@ class Backend(Protocol):
         batch of images, must have the strides of this back end's maps.
         """
 
-    def compare(
-        self, kind: int, x: Tensor, y: Tensor, weights: Tensor, scale: float, *, needs_grad: bool, tied: Tensor | None
-    ) -> Tensor:
-        """Return each image's sum of `scale * weights[channel] * distance`. With `needs_grad`, overwrite `x` with its
-        gradient.
-
-        `tied` is (N, 1, H, W), and says where the two maps have seen the same input. None means that they may anywhere.
-        """
+    def compare(self, comparison: Comparison, x: Tensor, y: Tensor, *, needs_grad: bool) -> Tensor:
+        """Return each image's sum, (N,). With `needs_grad`, overwrite `x` with its gradient."""
 
     def has_similarity(self, channels: int) -> bool:
         """Return whether it has `moments` and `similarity_gradient`, the kernels of DISTS, for maps of this depth."""
         return False
 
-    def moments(self, x: Tensor, y: Tensor) -> Tensor:
-        """Return `Similarity.sums`."""
+    def moments(self, x: Tensor, y: Tensor, mask: Tensor | None) -> Tensor:
+        """Return (N, 3, 2, C) in float64: for `x`, `y` and their difference, the sums of values and of squares."""
         raise TypeError("this back end has no such kernel")
 
-    def similarity_gradient(self, x: Tensor, y: Tensor, factors: Tensor) -> None:
+    def similarity_gradient(self, x: Tensor, y: Tensor, mask: Tensor | None, factors: Tensor) -> None:
         """Overwrite `x` with `Similarity`'s gradient, given its `factors`."""
         raise TypeError("this back end has no such kernel")
 

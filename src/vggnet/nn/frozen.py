@@ -1,6 +1,6 @@
 """`Frozen`, a snapshot of one of our networks. `freeze.py` makes it, and `ops/frozen.py` has its operators."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -9,16 +9,15 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from vggnet.architecture import Conv, Layer
 from vggnet.engine.backend import PRECISIONS, Backend, BackendCache
-from vggnet.engine.plan import check_supported, group
+from vggnet.engine.plan import check_supported
 from vggnet.errors import VGGError, check_choice
 from vggnet.nn.compat import FollowsMoves
-from vggnet.nn.convert import is_customised, to_module
+from vggnet.nn.convert import is_customised
 from vggnet.nn.devices import at_least_float32
 from vggnet.nn.network import Network, NetworkBase
 from vggnet.nn.ops import frozen as ops
-from vggnet.nn.ops.backends import backend_for, backend_kind, runs_on_engine
+from vggnet.nn.ops.backends import backend_for, runs_on_engine
 from vggnet.nn.ops.register import Handle
 from vggnet.weights import Model
 from vggnet.weights.fusion import fused
@@ -61,7 +60,7 @@ class Frozen(NetworkBase, FollowsMoves):
         """Free the weights on other devices. Make any `Network` that will be needed, since a compiled graph cannot."""
         device = self.placement.device
         self._cache.value.drop(lambda key: key[0] != device)
-        if not runs_on_engine(self.placement):
+        if not (runs_on_engine(self.placement) and runs_on_engine(self.placement, torch.float16)):
             for dtype in {self.placement.dtype, at_least_float32(self.placement).dtype}:
                 self._reference(device, dtype)
 
@@ -70,35 +69,9 @@ class Frozen(NetworkBase, FollowsMoves):
         self.moved()
 
     def _activations(self, x: Tensor, names: tuple[str, ...], after: str | None) -> dict[str, Tensor]:
-        kind = backend_kind(x.device)
-        has_kernel = kind.has_kernel if kind else None
-        layers = self.architecture.layers_between(x.shape, names, after) if has_kernel else ()
-        if runs_on_engine(x, layers):
+        if runs_on_engine(x):
             return ops.activations(self._cache, x, names, after)
-        convs = [layer for layer in layers if isinstance(layer, Conv)]
-        if has_kernel and runs_on_engine(x, convs if after else [layers[0], *convs]):
-            return self._partly_on_engine(x, layers, has_kernel, names, after)
         return self._reference(x.device, x.dtype).activations(x, names, after=after)
-
-    def _partly_on_engine(
-        self,
-        x: Tensor,
-        layers: Sequence[Layer],
-        has_kernel: Callable[[Layer], bool],
-        names: tuple[str, ...],
-        after: str | None,
-    ) -> dict[str, Tensor]:
-        """Run with PyTorch's layers between those that have kernels. PyTorch's share must have no weights."""
-        outputs: dict[str, Tensor] = {}
-        for run in group(layers, lambda before, layer: has_kernel(before[-1]) and has_kernel(layer)):
-            last = run[-1].name
-            if has_kernel(run[0]):
-                maps = ops.activations(self._cache, x, [one.name for one in run if one.name in (*names, last)], after)
-            else:
-                maps = {last: to_module(run[0], x.shape[1])(x)}
-            outputs |= {name: maps[name] for name in maps if name in names}
-            x, after = maps[last], last
-        return {name: outputs[name] for name in names}
 
     def _reference(self, device: torch.device, dtype: torch.dtype) -> Network:
         return self._cache.value.get((device, dtype, "torch"), partial(_new_reference, device, dtype))

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
-from vggnet.engine.backend import BackendCache
+from vggnet.engine.backend import BackendCache, chosen_backend
 from vggnet.engine.plan import check_supported
 from vggnet.images import with_channels
 from vggnet.images.protocols import Pixels
@@ -32,17 +32,22 @@ class TaskBackend(Protocol):
 
 
 def is_cpu(device: str | None) -> bool:
-    """Return whether a `device` option means the CPU, as None does."""
-    return str(device or "cpu").lower() == "cpu"
+    """Return whether a `device` option means the CPU, as None does. Only `auto` needs PyTorch to tell."""
+    name = str(device or "cpu").lower()
+    if name != "auto":
+        return name == "cpu"
+    from vggnet.nn.devices import find_device
+
+    return find_device(name).type == "cpu"
 
 
 def task_backend_for(model: Model, device: str | None, precision: str) -> TaskBackend:
     """Return the back end for a model's snapshot on a device. Only a GPU's imports PyTorch."""
-    if is_cpu(device):
+    if is_cpu(device) and not chosen_backend():
         return CpuTaskBackend(model, precision)
     from vggnet.tasks.torch_backend import TorchTaskBackend
 
-    return TorchTaskBackend(model, str(device), precision)
+    return TorchTaskBackend(model, str(device or "cpu"), precision)
 
 
 class CpuTaskBackend(TaskBackend):

@@ -10,7 +10,7 @@ import torch
 from torch import distributed, nn
 
 from vggnet.errors import VGGError
-from vggnet.nn.devices import find_device
+from vggnet.nn.devices import accelerator, find_device
 
 
 @dataclass(frozen=True)
@@ -55,9 +55,10 @@ class ProcessGroup:
 
     def all_sum(self, values: Sequence[float]) -> list[float]:
         """Return each value's sum over the processes."""
+        if self.size == 1:  # as it always is on Apple's GPUs, which have no float64
+            return list(map(float, values))
         totals = torch.tensor(values, dtype=torch.float64, device=self.device)
-        if self.size > 1:
-            distributed.all_reduce(totals)
+        distributed.all_reduce(totals)
         return totals.tolist()
 
     def broadcast_buffers(self, module: nn.Module) -> None:
@@ -74,7 +75,7 @@ def join_process_group(device_name: str | None) -> Iterator[ProcessGroup]:
     under_torchrun = int(os.environ.get("WORLD_SIZE", 1)) > 1 and "RANK" in os.environ
     owns_group = under_torchrun and not distributed.is_initialized()
     if owns_group:
-        distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        distributed.init_process_group(distributed.get_default_backend_for_device(device))
     try:
         if distributed.is_initialized():
             yield ProcessGroup(device, distributed.get_rank(), distributed.get_world_size())
@@ -87,11 +88,14 @@ def join_process_group(device_name: str | None) -> Iterator[ProcessGroup]:
 
 def default_device() -> str:
     """Return the device to train on if none is named: a GPU where there is one."""
-    return "cuda" if torch.cuda.is_available() else "cpu"
+    return "auto"
 
 
 def _select_device(name: str) -> torch.device:
-    device = find_device(f"cuda:{os.environ['LOCAL_RANK']}" if name == "cuda" and "LOCAL_RANK" in os.environ else name)
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
+    """Return the device of this name, made current. Under torchrun, each process takes the accelerator of its rank."""
+    if "LOCAL_RANK" in os.environ and (kind := accelerator()) and str(name).lower() in (kind, "auto"):
+        name = f"{kind}:{os.environ['LOCAL_RANK']}"
+    device = find_device(name)
+    if device.type != "cpu" and torch.accelerator.device_count() > 1:
+        torch.accelerator.set_device_index(device)
     return device

@@ -156,48 +156,66 @@ def swap_layout(program: Program, input: Map, output: Map) -> None:
 
 
 def compare(
-    kind: int, x: Floats, y: Floats, weights: ArrayLike, *, needs_grad: bool, tied: ArrayLike, threads: int
+    kind: int,
+    x: Floats,
+    y: Floats,
+    weights: ArrayLike,
+    *,
+    needs_grad: bool,
+    tied: ArrayLike,
+    mask: ArrayLike = 1,
+    epsilon: float = 0,
+    threads: int,
 ) -> ChannelSums:
-    """Return each image's sum of `weights[channel] * distance`. With `needs_grad`, overwrite `x` with its gradient.
+    """Return each image's sum of `mask * weights[channel] * distance`. With `needs_grad`, overwrite `x` with its
+    gradient.
 
-    The maps must be stored channels last. Where they are `tied`, which is (N, 1, H, W), L1 has no gradient.
+    The maps must be stored channels last. Where they are `tied`, L1 and Charbonnier's distance have no gradient. That
+    and the mask are (N, 1, H, W), or broadcast to it.
     """
-    images, channels, height, width = x.shape
+    images, channels, height, _ = x.shape
     y = np.broadcast_to(y, x.shape)
     assert x.dtype == y.dtype == np.float32
     assert channels == 1 or x.strides[1] == y.strides[1] == 4
-    tied = np.broadcast_to(np.asarray(tied, np.float32), (images, 1, height, width))
+    table = np.append(np.full(channels, weights, np.float32), np.float32(epsilon**2))
     totals = new_array(images, 2 * height).view(np.float64)
-    _compare(threads, x, y, kind, np.full(channels, weights, np.float32), totals, needs_grad, tied)
+    _compare(threads, x, y, kind, table, totals, needs_grad, _by_pixel(tied, x), _by_pixel(mask, x))
     sums: ChannelSums = totals.sum(axis=1)
     return sums
 
 
 @cached_program
 def _compare(
-    program: Program, x: Map, y: Map, kind: int, weights: Address, totals: Address, needs_grad: bool, tied: Map
+    program: Program, x: Map, y: Map, kind: int, table: Address, totals: Address, needs_grad: bool, tied: Map, mask: Map
 ) -> None:
-    program.add(distance.compare, jobs.CompareJob(x, y, kind, weights, totals, needs_grad, tied), x.rows, x.channels)
+    job = jobs.CompareJob(x, y, kind, table, totals, needs_grad, tied, mask)
+    program.add(distance.compare, job, x.rows, x.channels)
 
 
-def moments(x: Floats, y: Floats, *, threads: int) -> ChannelSums:
-    """Return (N, 3, 2, C): for `x`, `y` and their difference, each channel's sum of values and of squares."""
+def moments(x: Floats, y: Floats, *, mask: ArrayLike = 1, threads: int) -> ChannelSums:
+    """Return (N, 3, 2, C): for `x`, `y` and their difference, each channel's weighted sum of values and of squares."""
     images, channels, height, _ = x.shape
     rows = new_array(images, height, 2 * similarity.SUMS * channels).view(np.float64)
-    _similarity(threads, similarity.add_moments, x, np.broadcast_to(y, x.shape), rows)
+    _similarity(threads, similarity.add_moments, x, np.broadcast_to(y, x.shape), _by_pixel(mask, x), rows)
     sums: ChannelSums = rows.sum(axis=1).reshape(images, 3, 2, channels)
     return sums
 
 
-def similarity_gradient(x: Floats, y: Floats, factors: Floats, *, threads: int) -> None:
+def similarity_gradient(x: Floats, y: Floats, factors: Floats, *, mask: ArrayLike = 1, threads: int) -> None:
     """Overwrite `x` as the kernel of this name does. `factors` is (N, 4, C)."""
-    _similarity(threads, similarity.similarity_gradient, x, np.broadcast_to(y, x.shape), np.ascontiguousarray(factors))
+    y, factors = np.broadcast_to(y, x.shape), np.ascontiguousarray(factors)
+    _similarity(threads, similarity.similarity_gradient, x, y, _by_pixel(mask, x), factors)
 
 
 @cached_program
-def _similarity(program: Program, kernel: Kernel, x: Map, y: Map, table: Address) -> None:
+def _similarity(program: Program, kernel: Kernel, x: Map, y: Map, mask: Map, table: Address) -> None:
     assert x.has_whole_vectors and y.has_whole_vectors
-    program.add(kernel, jobs.SimilarityJob(x, y, table), x.rows, similarity.SUMS * x.channels)
+    program.add(kernel, jobs.SimilarityJob(x, y, mask, table), x.rows, similarity.SUMS * x.channels)
+
+
+def _by_pixel(values: ArrayLike, x: Floats) -> Floats:
+    """Return a float for each of these maps' pixels, as (N, 1, H, W)."""
+    return np.broadcast_to(np.asarray(values, np.float32), (len(x), 1, *x.shape[2:]))
 
 
 def field_hashes(x: Floats, steps: tuple[WindowStep, ...], threads: int) -> Floats:

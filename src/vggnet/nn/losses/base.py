@@ -2,37 +2,64 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from math import inf
 from numbers import Real
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from vggnet.architecture.geometry import smallest_input
-from vggnet.errors import VGGError
+from vggnet.errors import VGGError, check_choice
 from vggnet.images.channels import IMAGE_CHANNELS, LUMA
 from vggnet.nn.devices import at_least_float32, on_device_of
 from vggnet.nn.frozen import Frozen
-from vggnet.nn.losses.fused import fused_loss
+from vggnet.nn.losses.fused import fused_loss, fused_terms
 from vggnet.nn.losses.objective import Objective
-from vggnet.nn.losses.terms import TARGET_PIXELS, Gram, Term, has_l1
+from vggnet.nn.losses.terms import TARGET_PIXELS, Gram, Term, needs_ties, normalised
 from vggnet.nn.network import check_range
-from vggnet.nn.ops.backends import compute_dtype, is_tracing, runs_on_engine
+from vggnet.nn.ops.backends import CPU, backend_kind, compute_dtype, is_tracing, runs_on_engine
 from vggnet.nn.ops.register import Handle, wants_grad
-from vggnet.weights import Model
+from vggnet.weights import Convention, Model
 
 Features = Mapping[str, Tensor]
 """What a loss needs of a fixed target. The keys name the model, the kind of term and the layer."""
+REDUCTIONS = "mean", "sum", "none"
+MAX_MEAN_BRIGHTNESS = 4
+"""In whites. A target with highlights can be any amount brighter, but one whose mean is has another range."""
+
+
+class Operands(NamedTuple):
+    """A call's arguments, as `Objective.values` takes them. The slices of videos or volumes make one batch."""
+
+    x: Tensor
+    y: Tensor | None
+    """The target's images, if any term needs them."""
+    encoded: dict[str, Tensor]
+    mask: Tensor | None
 
 
 class FeatureLoss(nn.Module):
     """Compares (N, 3, H, W) or grey (N, 1, H, W) images by a network's features. It has no parameters or buffers.
 
-    A grey network gets the brightness of RGB. One with other channels takes only those.
+    A grey network gets the brightness of RGB. One with other channels takes only those. Videos and volumes are
+    (N, C, D, H, W), and a sample's loss is the mean over its D slices.
     """
 
-    def __init__(self, model: Model, terms: Sequence[Term], value_range: Sequence[float], memory: float | None) -> None:
+    def __init__(
+        self,
+        model: Model,
+        terms: Sequence[Term],
+        value_range: Sequence[float],
+        *,
+        memory: float | None,
+        reduction: str,
+        check_range: bool,
+        keepdim: bool = False,
+        preprocess: bool = True,
+    ) -> None:
         super().__init__()
         try:
             low, high = map(float, value_range)
@@ -42,11 +69,23 @@ class FeatureLoss(nn.Module):
             raise VGGError(f"value_range is black's and white's value, as in (0, 1) or (-1, 1), not {value_range!r}")
         if not (memory is None or (isinstance(memory, Real) and 1 <= memory < 2**63)):
             raise VGGError(f"memory is a number of bytes, as in 2e9, not {memory!r}")
+        if not preprocess:  # a convention that undoes the scaling to [0, 1]
+            mean, std = ((value / (high - low),) * model.architecture.in_channels for value in (-low, 1))
+            model = replace(model, convention=Convention(mean, std))
         self.value_range = low, high
+        self.reduction, self.keepdim = check_choice("reduction", reduction, REDUCTIONS), keepdim
         self.net = Frozen(model)
         self._objective = Handle(Objective(self.net, terms, None if memory is None else int(memory)))
         self._fingerprint = _fingerprint(model)
-        self._checks_range = True
+        self._checks_range, self._checks_mask = check_range, True
+
+    def forward(self, x: Tensor, target: Tensor | Features, *, mask: Tensor | None = None) -> Tensor:
+        """Return the loss, after its `reduction`. `mask` is (N or 1, 1, H, W), and weighs the positions."""
+        return self._loss(x, target, None, mask)
+
+    def terms(self, x: Tensor, target: Tensor | Features, *, mask: Tensor | None = None) -> dict[str, Tensor]:
+        """Return each layer's weighted term, after the `reduction`. They add up to the loss, and have gradients."""
+        return self._terms(x, target, None, mask)
 
     def encode(self, target: Tensor) -> Features:
         """Return the features of a target that stays the same, to pass in its place. No gradient reaches it."""
@@ -57,29 +96,60 @@ class FeatureLoss(nn.Module):
             encoded = self._objective.value.encode(self._as_input(target, "the target", checks=True), terms)
         return {f"{self._fingerprint}:{key}": tensor for key, tensor in encoded.items()}
 
-    def _values(self, input: Tensor, target: Tensor | Features, style: Features | None = None) -> Tensor:
-        """Return each image's loss, (N,)."""
-        x, y, encoded = self._operands(input, target, style)
+    def _loss(self, x: Tensor, target: Tensor | Features, style: Features | None, mask: Tensor | None) -> Tensor:
+        return self._reduced(self._values(x, target, style, mask, by_layer=False), x)
+
+    def _terms(
+        self, x: Tensor, target: Tensor | Features, style: Features | None, mask: Tensor | None
+    ) -> dict[str, Tensor]:
+        rows = zip(self._objective.value.layers, self._values(x, target, style, mask, by_layer=True), strict=True)
+        return {name or "pixels": self._reduced(values, x) for name, values in rows}
+
+    def _reduced(self, values: Tensor, x: Tensor) -> Tensor:
+        if self.reduction != "none":
+            values = values.mean() if self.reduction == "mean" else values.sum()
+        return values.reshape(-1, *[1] * (x.ndim - 1)) if self.keepdim else values
+
+    def _values(
+        self, input: Tensor, target: Tensor | Features, style: Features | None, mask: Tensor | None, *, by_layer: bool
+    ) -> Tensor:
+        """Return each sample's loss, as (N,) or (layers, N). A slice counts by its share of the sample's mask."""
+        operands = self._operands(input, target, style, mask)
+        values = self._image_values(operands, compute_dtype(input), by_layer)
+        if input.ndim == 4:
+            return values
+        values = values.unflatten(-1, (len(input), -1))
+        if operands.mask is not None and len(operands.mask) > 1:
+            return (values * normalised(operands.mask.mean((1, 2, 3)).view(len(input), -1), (1,))).mean(-1)
+        return values.mean(-1)
+
+    def _image_values(self, operands: Operands, dtype: torch.dtype, by_layer: bool) -> Tensor:
+        """Return each image's loss, from the engine's one operator if that can give every gradient that is wanted."""
+        x, y, encoded, mask = operands
         objective = self._objective.value
         target_needs_grad = y is not None and wants_grad(y)
         if y is not None and y.shape[2:] != x.shape[2:]:  # it cannot run beside the input, tile by tile
             encoded |= objective.encode(y, objective.unencoded(encoded))
             y = None
-        on_engine = runs_on_engine(x, objective.tiler.layers) and (y is None or runs_on_engine(y))
-        if not on_engine or (target_needs_grad and encoded):
-            return objective.values(x, y, encoded)
-        fused = partial(fused_loss, self._objective, compute_dtype(input))
+        needs_autograd = (target_needs_grad and encoded) or (mask is not None and wants_grad(mask))
+        on_engine = runs_on_engine(x, dtype) and (y is None or runs_on_engine(y, dtype))
+        if needs_autograd or not on_engine or (by_layer and torch.compiler.is_compiling()):
+            values = objective.values(x, y, encoded, mask)
+            return values if by_layer else values.sum(0)
+        fused = partial(fused_terms if by_layer else fused_loss, self._objective, dtype)
         if y is None or not target_needs_grad:
-            return fused(x, y, encoded)
+            return fused(x, y, encoded, mask)
         # Every term is symmetric, so the target's gradient is that of the loss with the two swapped.
-        swapped = fused(y.expand_as(x), x, {})
-        return fused(x, y, {}) + (swapped - swapped.detach()) if wants_grad(x) else swapped
+        swapped = fused(y.expand_as(x), x, {}, mask)
+        return fused(x, y, {}, mask) + (swapped - swapped.detach()) if wants_grad(x) else swapped
 
     def _operands(
-        self, x: Tensor, target: Tensor | Features, style: Features | None = None
-    ) -> tuple[Tensor, Tensor | None, dict[str, Tensor]]:
-        """Return the input, the target's images if any term needs them, and the other terms' encoded targets."""
-        x = self._as_input(x, "the input", checks=False)
+        self, input: Tensor, target: Tensor | Features, style: Features | None = None, mask: Tensor | None = None
+    ) -> Operands:
+        """Check a call's arguments, and return them as the objective takes them."""
+        # What a model has made can be anywhere at first, and some code passes that second.
+        is_swapped = isinstance(target, Tensor) and wants_grad(target) and not getattr(input, "requires_grad", True)
+        x = self._as_input(input, "the input", checks=is_swapped)
         grams = [term for term in self._objective.value.terms if isinstance(term, Gram)]
         if style is not None and not (grams and isinstance(style, Mapping)):
             raise VGGError("style takes what encode_style gives, in a loss that has Gram terms")
@@ -90,6 +160,12 @@ class FeatureLoss(nn.Module):
             encoded |= self._decode(target, unencoded, x)
         elif unencoded:
             y = self._as_input(target, "the target", checks=True)
+            if input.shape[2:-2] != target.shape[2:-2] and (target.ndim == 5 or len(target) > 1):
+                raise VGGError(
+                    f"the input is {tuple(input.shape)} and the target {tuple(target.shape)}: match their slices"
+                )
+            if target.ndim == 5 and len(target) == 1:
+                y = y.repeat(len(input), 1, 1, 1)
             if y.device != x.device:
                 raise VGGError(f"the input is on {x.device} and the target on {y.device}: move one of them")
             if y.shape[2:] != x.shape[2:] and any(term not in grams for term in unencoded):
@@ -100,7 +176,31 @@ class FeatureLoss(nn.Module):
         for tensor in [*encoded.values(), *([] if y is None else [y])]:
             if len(tensor) not in (1, len(x)):
                 raise VGGError(f"there are {len(tensor)} targets for {len(x)} inputs: give as many, or one for all")
-        return x, y, encoded
+        return Operands(x, y, encoded, None if mask is None else self._as_mask(mask, input).to(x.dtype))
+
+    def _as_mask(self, mask: Tensor, input: Tensor) -> Tensor:
+        """Return a mask as (images or 1, 1, H, W). One of that shape serves every slice of a video or volume."""
+        if not isinstance(mask, Tensor) or mask.is_complex():
+            raise VGGError(f"the mask must be a tensor of weights or booleans, not {type(mask).__name__}")
+        actual = tuple(mask.shape)
+        if (mask.ndim, input.ndim) == (4, 5):
+            mask = mask[:, :, None]
+        shape = (len(input), 1, *input.shape[2:])
+        sides = zip(mask.shape[:-2], shape, strict=False)
+        if (
+            mask.ndim != input.ndim
+            or mask.shape[-2:] != shape[-2:]
+            or not all(has == 1 or has == needs for has, needs in sides)
+        ):
+            raise VGGError(f"the mask must have the shape {shape}, or be one for all samples, not {actual}")
+        if mask.device != input.device:
+            raise VGGError(f"the input is on {input.device} and the mask on {mask.device}: move one of them")
+        # Looking at values makes a GPU wait, so there it is done once.
+        if not (is_tracing() or mask.is_meta) and (self._checks_mask or backend_kind(mask.device) is CPU):
+            if (least := float(mask.detach().min())) < 0:
+                raise VGGError(f"a mask's weights cannot be negative, and this one's go down to {least:.3g}")
+            self._checks_mask = False
+        return mask if mask.ndim == 4 else _slices(mask.expand(shape))
 
     def _decode(self, features: Features, terms: Sequence[Term], x: Tensor) -> dict[str, Tensor]:
         """Return these terms' targets from `features`, like `x`. Those of another model or size are refused."""
@@ -114,7 +214,7 @@ class FeatureLoss(nn.Module):
                 raise VGGError(f"features of shape {tuple(tensor.shape)} do not fit an input of {_size(x)}")
             encoded[term.key] = tensor.detach().to(x)
         pixels = features.get(f"{self._fingerprint}:{TARGET_PIXELS}")
-        if has_l1(terms) and pixels is not None and pixels.shape[1:] == x.shape[1:]:
+        if needs_ties(terms) and pixels is not None and pixels.shape[1:] == x.shape[1:]:
             encoded[TARGET_PIXELS] = pixels.detach().to(x)
         return encoded
 
@@ -125,12 +225,18 @@ class FeatureLoss(nn.Module):
             raise VGGError(f"{role} must be a float tensor, not {actual}")
         channels = self.net.architecture.in_channels
         takes_images = channels in IMAGE_CHANNELS
-        if x.ndim != 4 or x.shape[1] not in (IMAGE_CHANNELS if takes_images else [channels]) or not len(x):
+        if (
+            x.ndim not in (4, 5)
+            or x.shape[1] not in (IMAGE_CHANNELS if takes_images else [channels])
+            or 0 in x.shape[:-2]
+        ):
             shape = "(N, 3, H, W), or (N, 1, H, W) if grey" if takes_images else f"(N, {channels}, H, W)"
-            raise VGGError(f"{role} must have the shape {shape}, not {tuple(x.shape)}")
+            slices = "; the slices of a video or volume come after the channels" if x.ndim == 5 else ""
+            raise VGGError(f"{role} must have the shape {shape}, not {tuple(x.shape)}{slices}")
+        x = x if x.ndim == 4 else _slices(x)
         self._check_size(x)
         if checks and not is_tracing() and self._checks_range:
-            check_range(x, self.value_range)
+            _check_range(x.detach(), self.value_range)
             self._checks_range = False
         x = at_least_float32(x)
         if x.shape[1] > channels:
@@ -146,6 +252,24 @@ class FeatureLoss(nn.Module):
                 f"an image of {_size(x)} is too small for {layers[-1].name}, which needs at least {needed}x{needed}; "
                 f"layers that fit are {', '.join(fitting) or 'none'}"
             )
+
+
+def _slices(x: Tensor) -> Tensor:
+    """Return (N, C, D, H, W) as a batch of N D images."""
+    return x.movedim(2, 1).flatten(0, 1)
+
+
+def _check_range(x: Tensor, value_range: tuple[float, float]) -> None:
+    """Refuse a target that seems to have another range. It may have highlights brighter than white, as HDR does."""
+    black, white = value_range
+    if not x.is_meta and x.min() >= black - (white - black) / 2:
+        is_too_bright = at_least_float32(x).mean() > black + MAX_MEAN_BRIGHTNESS * (white - black)
+        if not (is_too_bright or torch.equal(x, x.round())):  # whole numbers are a dark picture's bytes
+            return
+    try:
+        check_range(x, value_range)
+    except VGGError as error:
+        raise VGGError(f"{error}. If they are right, pass check_range=False") from None
 
 
 def _size(x: Tensor) -> str:

@@ -2,29 +2,31 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce
-from importlib.resources import files
 from math import isfinite
 from numbers import Real
 from typing import NamedTuple
 
 import torch
-from safetensors.torch import load
 from torch import Tensor, nn
 from torch.nn import functional
 
 from vggnet.architecture import AveragePool, L2Pool, Layer, MaxPool
-from vggnet.engine.backend import ABSOLUTE, SQUARED, UNIT_SQUARED
+from vggnet.engine.backend import ABSOLUTE, CHARBONNIER, SQUARED, UNIT_SQUARED
 from vggnet.errors import VGGError, check_choice
 from vggnet.nn.from_module import open_any
 from vggnet.nn.frozen import check_freezable
+from vggnet.nn.losses import calibration
 from vggnet.nn.losses.base import FeatureLoss, Features
-from vggnet.nn.losses.terms import PIXELS, Difference, Gram, Similarity, Term
+from vggnet.nn.losses.terms import Difference, Gram, Similarity, Term
 from vggnet.nn.network import NetworkBase
 from vggnet.weights import Model, Source
 
 Layers = Mapping[str, float] | Sequence[str]
 
-DISTANCES = ("l1", "l2", "gram")
+KINDS = {"l1": ABSOLUTE, "l2": SQUARED, "charbonnier": CHARBONNIER}
+DISTANCES = (*KINDS, "gram")
+MIN_EPSILON = 1e-18
+"""A smaller one's square is zero in float32."""
 POOLINGS = ("max", "average", "l2")
 
 
@@ -43,10 +45,13 @@ PRESETS = {
 
 
 class PerceptualLoss(FeatureLoss):
-    """The weighted sum, over `layers`, of the mean distance between two batches' features: a scalar.
+    """The weighted sum, over `layers`, of the mean distance between two batches' features: by default a scalar.
 
-    `layers` maps names to weights, or is one of `PRESETS`. `distance` is "l1", "l2" (squared) or "gram": the squared
-    difference of Gram matrices, each divided by C H W. `style` adds Gram terms to either of the others.
+    `layers` maps names to weights, or is one of `PRESETS`. `distance` is "l1", "l2" (squared), "charbonnier" (the root
+    of that plus `epsilon`²), or "gram", which compares Gram matrices, each divided by C H W. `style` adds Gram terms to
+    any other. Those take `style_distance`: by default the `distance` that is named, and otherwise "l2".
+
+    Without `preprocess` the first layer gets the values as they are, as in recipes that never normalised.
 
     >>> loss = PerceptualLoss({"relu3_3": 1.0}, value_range=(0, 1))
     >>> black, white = torch.zeros(1, 3, 32, 32), torch.ones(1, 3, 32, 32)
@@ -61,16 +66,25 @@ class PerceptualLoss(FeatureLoss):
         value_range: Sequence[float],
         distance: str | None = None,
         style: Layers | None = None,
+        style_distance: str | None = None,
+        epsilon: float = 1e-3,
+        reduction: str = "mean",
         model: Source | nn.Module | None = None,
         convention: str | None = None,
         pooling: str = "max",
+        preprocess: bool = True,
+        check_range: bool = True,
         memory: float | None = None,
     ) -> None:
         preset = PRESETS.get(layers.lower()) if isinstance(layers, str) else None
         if isinstance(layers, str) and not (preset or layers[-1:].isdigit()):
             raise VGGError(f"there is no preset {layers!r}: choose from {', '.join(PRESETS)}, or name layers")
         preset = preset or Preset(_weights(layers), "l1", "vgg16")
-        distance = check_choice("distance", distance or preset.distance, DISTANCES)
+        named = check_choice("distance", distance, DISTANCES) if distance else None
+        distance = named or preset.distance
+        style_distance = check_choice("style_distance", style_distance or (named if named in KINDS else "l2"), KINDS)
+        if not (_is_weight(epsilon) and epsilon >= MIN_EPSILON):
+            raise VGGError(f"epsilon must be a number from {MIN_EPSILON} up, as in 1e-3, not {epsilon!r}")
         grams = _weights(style or ())
         net = _model_up_to(preset.model if model is None else model, convention, [*preset.layers, *grams], pooling)
         terms: list[Term] = []
@@ -80,12 +94,26 @@ class PerceptualLoss(FeatureLoss):
             else:
                 channels = net.architecture.shapes()[name].channels
                 weights = torch.full([channels], weight / channels, dtype=torch.float64, device="cpu")
-                terms.append(Difference(name, ABSOLUTE if distance == "l1" else SQUARED, weights))
-        super().__init__(net, [*terms, *(Gram(name, weight) for name, weight in grams.items())], value_range, memory)
+                terms.append(Difference(name, KINDS[distance], weights, float(epsilon)))
+        terms += [Gram(name, weight, KINDS[style_distance], float(epsilon)) for name, weight in grams.items()]
+        super().__init__(
+            net, terms, value_range, memory=memory, reduction=reduction, check_range=check_range, preprocess=preprocess
+        )
 
-    def forward(self, x: Tensor, target: Tensor | Features, style: Features | None = None) -> Tensor:
-        """Return the batch's mean loss. With `style`, the Gram terms aim at that and the others at `target`."""
-        return self._values(x, target, style).mean()
+    def forward(
+        self, x: Tensor, target: Tensor | Features, style: Features | None = None, *, mask: Tensor | None = None
+    ) -> Tensor:
+        """Return the loss, after its `reduction`. `mask` is (N or 1, 1, H, W), and weighs the positions.
+
+        With `style`, the Gram terms aim at that and the others at `target`.
+        """
+        return self._loss(x, target, style, mask)
+
+    def terms(
+        self, x: Tensor, target: Tensor | Features, style: Features | None = None, *, mask: Tensor | None = None
+    ) -> dict[str, Tensor]:
+        """Return each layer's weighted term, with any Gram term. They add up to the loss, and have gradients."""
+        return self._terms(x, target, style, mask)
 
     def encode_content(self, target: Tensor) -> Features:
         """Return what `encode` does, without the Gram matrices, for use beside a `style`."""
@@ -113,6 +141,7 @@ class LPIPS(FeatureLoss):
     """Zhang et al.'s distance (arXiv 1801.03924), version 0.1 on VGG-16: (N,), or with `spatial` (N, 1, H, W).
 
     It sums over five layers the mean of `sum(w * (x / |x| - y / |y|)²)`, with `w` fitted to people's judgements.
+    `keepdim` gives (N, 1, 1, 1), as the lpips package does. A checkpoint may hold that package's keys in its place.
     """
 
     def __init__(
@@ -120,21 +149,36 @@ class LPIPS(FeatureLoss):
         *,
         value_range: Sequence[float],
         spatial: bool = False,
+        keepdim: bool = False,
+        reduction: str = "none",
         model: Source | nn.Module = "vgg16",
         convention: str | None = None,
+        check_range: bool = True,
         memory: float | None = None,
     ) -> None:
         net, weights = _calibrated("lpips", model, convention, "max")
-        super().__init__(net, [Difference(name, UNIT_SQUARED, weights[name]) for name in weights], value_range, memory)
+        terms = [Difference(name, UNIT_SQUARED, weights[name]) for name in weights]
+        super().__init__(
+            net, terms, value_range, memory=memory, reduction=reduction, check_range=check_range, keepdim=keepdim
+        )
         self.spatial = spatial
+        self.register_load_state_dict_pre_hook(calibration.drop_lpips_keys)  # type: ignore[no-untyped-call]
 
-    def forward(self, x: Tensor, target: Tensor | Features) -> Tensor:
-        return self.map(x, target) if self.spatial else self._values(x, target)
+    def forward(self, x: Tensor, target: Tensor | Features, *, mask: Tensor | None = None) -> Tensor:
+        """Return the distances, after their `reduction`. `mask` is (N or 1, 1, H, W), and weighs the positions."""
+        if not self.spatial:
+            return super().forward(x, target, mask=mask)
+        if mask is not None or self.reduction != "none":
+            raise VGGError(
+                "a spatial map takes no mask or reduction: leave out spatial=True, or weigh the map yourself"
+            )
+        return self.map(x, target)
 
     def map(self, x: Tensor, target: Tensor | Features) -> Tensor:
-        """Return (N, 1, H, W): each layer's distances, enlarged to the image's size and added up."""
-        maps = self._objective.value.maps(*self._operands(x, target))
-        return reduce(torch.add, (functional.interpolate(part, x.shape[2:], mode="bilinear") for part in maps))
+        """Return the input's shape with one channel: each layer's distances, enlarged to that size and added up."""
+        maps = self._objective.value.maps(*self._operands(x, target)[:3])
+        total = reduce(torch.add, (functional.interpolate(part, x.shape[-2:], mode="bilinear") for part in maps))
+        return total.view(len(x), 1, *x.shape[2:])
 
 
 class DISTS(FeatureLoss):
@@ -144,18 +188,16 @@ class DISTS(FeatureLoss):
         self,
         *,
         value_range: Sequence[float],
+        reduction: str = "none",
         model: Source | nn.Module = "vgg16",
         convention: str | None = None,
+        check_range: bool = True,
         memory: float | None = None,
     ) -> None:
         net, weights = _calibrated("dists", model, convention, "l2")
         total = sum(float(part.double().sum()) for part in weights.values())
-        super().__init__(
-            net, [Similarity(name, part.double() / total) for name, part in weights.items()], value_range, memory
-        )
-
-    def forward(self, x: Tensor, target: Tensor | Features) -> Tensor:
-        return self._values(x, target)
+        terms = [Similarity(name, part.double() / total) for name, part in weights.items()]
+        super().__init__(net, terms, value_range, memory=memory, reduction=reduction, check_range=check_range)
 
 
 def _model_up_to(source: Source | nn.Module, convention: str | None, names: Iterable[str], pooling: str) -> Model:
@@ -184,14 +226,10 @@ def _calibrated(
     metric: str, model: Source | nn.Module, convention: str | None, pooling: str
 ) -> tuple[Model, dict[str, Tensor]]:
     """Return the model for a metric, and its authors' weights for each layer's channels."""
-    stored = load((files(__package__) / "calibration" / f"{metric}.safetensors").read_bytes())
-    weights = {PIXELS if name == "pixels" else name: stored[name] for name in sorted(stored)}
-    net = _model_up_to(model, convention, filter(None, weights), pooling)
-    shapes = {PIXELS: net.architecture.input_shape} | net.architecture.shapes()
-    for name in sorted(weights):
-        if shapes[name].channels != (channels := weights[name].shape[-1]):
-            raise VGGError(f"{metric.upper()} is calibrated on VGG-16, whose {name or 'input'} has {channels} channels")
-    return net, weights
+    weights = calibration.channel_weights(metric)
+    net = _model_up_to(model, convention, filter(None, weights), "max")
+    calibration.check_model(metric, net)
+    return net.with_layers(_pooled(layer, pooling) for layer in net.architecture.layers), weights
 
 
 def _weights(layers: Layers | str) -> dict[str, float]:

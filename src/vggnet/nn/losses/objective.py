@@ -1,21 +1,20 @@
-"""A loss as a sum of terms, written with autograd. It runs on any device, and is the reference for `fused.py`."""
+"""A loss as a sum of terms, written with autograd. It is the reference for `fused.py`, and runs what that cannot."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial, reduce
 from itertools import product
 from math import prod
 
-import psutil
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from vggnet.nn.devices import at_least_float32, without_autocast
+from vggnet.nn.devices import at_least_float32, half_of_free, without_autocast
 from vggnet.nn.frozen import Frozen
-from vggnet.nn.losses.terms import PIXELS, TARGET_PIXELS, Difference, Gram, Term, has_l1, products
+from vggnet.nn.losses.terms import PIXELS, TARGET_PIXELS, Difference, Gram, Term, needs_ties, normalised, products
 from vggnet.nn.losses.tiles import Tile, Tiler
 from vggnet.nn.ops.backends import is_tracing
-from vggnet.utils import cgroups
 
 TERM_TEMPORARIES = 5
 """Copies of a compared map that autograd holds, at most."""
@@ -34,21 +33,27 @@ class Objective:
         self.net, self.terms, self.memory = net, tuple(terms), memory
         self.tiler = Tiler(net.architecture, [term.layer for term in terms])
 
-    def values(self, x: Tensor, y: Tensor | None, encoded: Encoded) -> Tensor:
-        """Return each image's loss, (N,)."""
+    @property
+    def layers(self) -> list[str]:
+        """The layers that are compared, in the order of their first terms."""
+        return list(dict.fromkeys([term.layer for term in self.terms]))
+
+    def values(self, x: Tensor, y: Tensor | None, encoded: Encoded, mask: Tensor | None) -> Tensor:
+        """Return each image's loss at each of `layers`, (layers, N)."""
+        masks = self.masks(mask)
 
         def sums(images: slice, tile: Tile) -> list[Tensor]:
-            pairs = self._pairs(x, y, encoded, images, tile)
+            pairs = zip(self.terms, self._pairs(x, y, encoded, images, tile), strict=True)
             with without_autocast(x):
-                return [term.sums(*pair) for term, pair in zip(self.terms, pairs, strict=True)]
+                return [term.sums(*pair, self.mask_in(masks, term.layer, images, tile)) for term, pair in pairs]
 
         batches, tiles = self._split(x)
         run = _recomputed(sums, len(batches) * len(tiles))
         values = []
         for images in batches:
-            by_term = zip(*(run(images, tile) for tile in tiles), strict=True)
-            values.append(self.finish([reduce(torch.add, parts) for parts in by_term], x))
-        return torch.cat(values)
+            by_term = zip(self.terms, *(run(images, tile) for tile in tiles), strict=True)
+            values.append(self.finish([reduce(term.merge, parts) for term, *parts in by_term], x))
+        return torch.cat(values, 1)
 
     def maps(self, x: Tensor, y: Tensor | None, encoded: Encoded) -> list[Tensor]:
         """Return each term's (N, 1, h, w) map of distances. All terms must be differences."""
@@ -85,7 +90,7 @@ class Objective:
                         place.add_(products(maps) / prod(shapes[term.layer][1:]))
                 else:
                     place.copy_(maps)
-        if has_l1(terms):
+        if needs_ties(terms):
             encoded[TARGET_PIXELS] = y.detach().clone()
         return encoded
 
@@ -99,11 +104,27 @@ class Objective:
             return tile.place(for_images(encoded[term.key], images), self.tiler.strides[term.layer])
         return maps[term.layer]
 
+    def masks(self, mask: Tensor | None) -> dict[str, Tensor]:
+        """Return an (N or 1, 1, H, W) mask for each layer, as the terms take it: averaged down by area."""
+        if mask is None:
+            return {}
+        shapes = self.tiler.shapes(*mask.shape[2:])
+        return {
+            name: normalised(functional.adaptive_avg_pool2d(mask, shapes[name][1:]), (2, 3)) for name in self.layers
+        }
+
+    def mask_in(self, masks: Mapping[str, Tensor], layer: str, images: slice, tile: Tile) -> Tensor | None:
+        """Return one piece of a layer's mask, if there are masks."""
+        return tile.place(for_images(masks[layer], images), self.tiler.strides[layer]) if masks else None
+
     def finish(self, sums: Sequence[Tensor], x: Tensor) -> Tensor:
-        """Return each image's loss, from each term's sums over all tiles."""
+        """Return each image's loss at each layer, from each term's sums over all tiles."""
         shapes = self.tiler.shapes(*x.shape[2:])
-        values = (term.value(total, prod(shapes[term.layer][1:])) for term, total in zip(self.terms, sums, strict=True))
-        return torch.stack([value.to(x.dtype) for value in values]).sum(0)
+        values: dict[str, Tensor] = {}
+        for term, total in zip(self.terms, sums, strict=True):
+            value = term.value(total, prod(shapes[term.layer][1:])).to(x.dtype)
+            values[term.layer] = values[term.layer] + value if term.layer in values else value
+        return torch.stack(list(values.values()))
 
     def budget(self, device: torch.device) -> int:
         return self.memory or half_of_free(device)
@@ -141,15 +162,3 @@ def for_images(target: Tensor, images: slice) -> Tensor:
 def _recomputed(run: Callable[[slice, Tile], list[Tensor]], pieces: int) -> Callable[[slice, Tile], list[Tensor]]:
     """Checkpoint `run` if there are several pieces, so that none keeps its activations until the backward pass."""
     return partial(checkpoint, run, use_reentrant=False) if pieces > 1 and torch.is_grad_enabled() else run
-
-
-def half_of_free(device: torch.device) -> int:
-    """Return half of the bytes that this process can still get on a device."""
-    if device.type == "cuda":
-        counts = torch.cuda.memory_stats_as_nested_dict(device)
-        reserved, allocated = (counts[kind]["all"]["current"] for kind in ("reserved_bytes", "allocated_bytes"))
-        return int(torch.cuda.mem_get_info(device)[0] + reserved - allocated) // 2
-    free = psutil.virtual_memory().available
-    if (allowed := cgroups.free_memory()) is not None:  # psutil sees the host, and not a container's limit
-        free = min(free, allowed)
-    return max(0, free) // 2

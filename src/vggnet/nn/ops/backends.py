@@ -4,19 +4,20 @@ A new back end needs a `BackendKind` here, and a line in `backend_kind`.
 """
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from vggnet.architecture import Layer
-from vggnet.engine.backend import Backend, BackendCache
-from vggnet.engine.cuda import support
+from vggnet.engine.backend import Backend, BackendCache, chosen_backend
 from vggnet.nn import compat
+from vggnet.nn.devices import lacks_bfloat16
 from vggnet.weights import Model
 
+ACCELERATORS = "cuda", "mps", "xpu"
+"""The devices that run each operation as it comes. Others, such as XLA's, compile PyTorch's layers as a graph."""
 KERNEL_DEVICE = "cuda"
 
 
@@ -25,8 +26,6 @@ class BackendKind(NamedTuple):
 
     name: str
     make: Callable[[Model, torch.device, torch.dtype, str], Backend]
-    has_kernel: Callable[[Layer], bool] | None = None
-    """Which layers it runs, if not all. PyTorch runs the others."""
     only_float32: bool = False
     breaks_ties: bool = False
     """Whether equal windows can round differently, so that it needs the hashes of `ties.py`."""
@@ -38,30 +37,41 @@ def _make_cpu(model: Model, device: torch.device, dtype: torch.dtype, precision:
     return CpuBackend(model, precision)
 
 
-def _make_cuda(model: Model, device: torch.device, dtype: torch.dtype, precision: str) -> Backend:
-    from vggnet.engine.cuda.backend import CudaBackend
+def _make_torch(model: Model, device: torch.device, dtype: torch.dtype, precision: str) -> Backend:
+    from vggnet.engine.device.backend import DeviceBackend
 
-    return CudaBackend(model, device, dtype)
+    return DeviceBackend(model, device, dtype)
+
+
+def _make_triton(model: Model, device: torch.device, dtype: torch.dtype, precision: str) -> Backend:
+    from vggnet.engine.device.backend import DeviceBackend
+    from vggnet.engine.device.triton.steps import TritonKernels
+
+    return DeviceBackend(model, device, dtype, TritonKernels(device))
 
 
 CPU = BackendKind("numba", _make_cpu, only_float32=True, breaks_ties=True)
-CUDA = BackendKind("triton", _make_cuda, support.has_kernel)
+TORCH = BackendKind("torch", _make_torch)
+TRITON = BackendKind("triton", _make_triton)
 
 
 def backend_kind(device: torch.device) -> BackendKind | None:
     """Return the back end for a device, or None. The Triton kernels are not the default: they have not run on a GPU."""
-    if device.type == KERNEL_DEVICE and os.environ.get("VGGNET_GPU_KERNELS") == "1":
-        return CUDA
-    return CPU if device.type == "cpu" else None
+    chosen = chosen_backend()
+    if chosen == "autograd" or device.type not in ("cpu", *ACCELERATORS):
+        return None
+    if not chosen and device.type == KERNEL_DEVICE and os.environ.get("VGGNET_GPU_KERNELS") == "1":
+        return TRITON
+    return TORCH if chosen or device.type != "cpu" else CPU
 
 
-def runs_on_engine(x: Tensor, layers: Iterable[Layer] = ()) -> bool:
-    """Return whether a back end takes `x` through these layers.
+def runs_on_engine(x: Tensor, dtype: torch.dtype | None = None) -> bool:
+    """Return whether a back end takes `x`, in its `compute_dtype` or this one.
 
-    Float64, exports, `torch.func` and forward-mode gradients need PyTorch's layers.
+    Float64, exports, `torch.func` and forward-mode gradients need PyTorch's layers. So does float16 on a card without
+    bfloat16, which is the type of a back end's gradients for it.
     """
-    kind = backend_kind(x.device)
-    if kind is None or (kind.has_kernel and not all(map(kind.has_kernel, layers))):
+    if backend_kind(x.device) is None or ((dtype or compute_dtype(x)) == torch.float16 and lacks_bfloat16(x.device)):
         return False
     if x.dtype == torch.float64 or torch.compiler.is_exporting() or compat.in_functorch_transform():
         return False

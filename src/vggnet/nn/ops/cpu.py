@@ -4,9 +4,10 @@ from collections.abc import Mapping
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
-from vggnet.engine.backend import Backend
+from vggnet.engine.backend import Backend, Comparison
 from vggnet.engine.cpu import layers
 from vggnet.engine.cpu.engine import CpuEngine
 from vggnet.engine.cpu.plan.tape import tape_length
@@ -22,6 +23,7 @@ class CpuBackend(Backend):
 
     dtype = grad_dtype = torch.float32
     batch_pixels = 1 << 17
+    has_compare = True
 
     def __init__(self, model: Model, precision: str) -> None:
         self._engine = CpuEngine(model, precision)
@@ -46,27 +48,32 @@ class CpuBackend(Backend):
             grad_input = self._engine.backward(plan, saved, grads, total=so_far, in_place=in_place, threads=threads)
         return torch.from_numpy(grad_input)
 
-    def compare(
-        self, kind: int, x: Tensor, y: Tensor, weights: Tensor, scale: float, *, needs_grad: bool, tied: Tensor | None
-    ) -> Tensor:
-        scaled = weights.numpy() * scale
-        flags = 1 if tied is None else tied.numpy()
+    def compare(self, comparison: Comparison, x: Tensor, y: Tensor, *, needs_grad: bool) -> Tensor:
+        kind, epsilon, weights, scale, mask, tied = comparison
         with torch_threads() as threads:
             sums = layers.compare(
-                kind, x.numpy(), y.numpy(), scaled, needs_grad=needs_grad, tied=flags, threads=threads
+                kind,
+                x.numpy(),
+                y.numpy(),
+                weights.numpy() * scale,
+                needs_grad=needs_grad,
+                tied=_or_ones(tied),
+                mask=_or_ones(mask),
+                epsilon=epsilon,
+                threads=threads,
             )
         return torch.from_numpy(sums)
 
     def has_similarity(self, channels: int) -> bool:
         return channels % LANES == 0
 
-    def moments(self, x: Tensor, y: Tensor) -> Tensor:
+    def moments(self, x: Tensor, y: Tensor, mask: Tensor | None) -> Tensor:
         with torch_threads() as threads:
-            return torch.from_numpy(layers.moments(x.numpy(), y.numpy(), threads=threads))
+            return torch.from_numpy(layers.moments(x.numpy(), y.numpy(), mask=_or_ones(mask), threads=threads))
 
-    def similarity_gradient(self, x: Tensor, y: Tensor, factors: Tensor) -> None:
+    def similarity_gradient(self, x: Tensor, y: Tensor, mask: Tensor | None, factors: Tensor) -> None:
         with torch_threads() as threads:
-            layers.similarity_gradient(x.numpy(), y.numpy(), factors.numpy(), threads=threads)
+            layers.similarity_gradient(x.numpy(), y.numpy(), factors.numpy(), mask=_or_ones(mask), threads=threads)
 
     def tape_bytes(self, plan: Plan) -> int:
         return 4 * tape_length(plan)
@@ -78,3 +85,7 @@ class CpuBackend(Backend):
     def empty_gradient(self, plan: Plan, tape: Tensor) -> Tensor:
         shape = plan.shapes[0]
         return tape.new_empty(tape.shape[0], *shape, dtype=self.dtype) if plan.convention else fake_maps(tape, shape)
+
+
+def _or_ones(by_pixel: Tensor | None) -> ArrayLike:
+    return 1 if by_pixel is None else by_pixel.numpy()

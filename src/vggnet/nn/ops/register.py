@@ -37,7 +37,7 @@ def wants_grad(x: Tensor) -> bool:
 
 
 def refuse_second_derivative(*arguments: object) -> NoReturn:
-    raise VGGError("the engine has no second derivative: pass float64 input, which runs on the PyTorch module")
+    raise VGGError("the engine has no second derivative: set VGGNET_BACKEND=autograd, or pass float64 input")
 
 
 def define(

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from vggnet.engine.backend import ABSOLUTE, SQUARED, UNIT_EPSILON
+from vggnet.engine.backend import ABSOLUTE, CHARBONNIER, SQUARED, UNIT_EPSILON
 from vggnet.engine.cpu.kernels.jobs import CompareJob
 from vggnet.engine.cpu.kernels.memory import doubles, fill, floats, pixel, read, reduction
 from vggnet.engine.cpu.kernels.ties import differ_by_rounding
@@ -13,20 +13,25 @@ def compare(address: int, task: int, scratch: int) -> None:
     job = read(CompareJob, address)
     image, row = divmod(task, job.x.height)
     channels = job.x.channels
+    is_steep = job.kind == ABSOLUTE or job.kind == CHARBONNIER  # at zero, where rounding would decide the gradient
     total = np.float64(0)
     for column in range(job.x.width):
         x, y = pixel(job.x, image, row, column), pixel(job.y, image, row, column)
         if job.kind == ABSOLUTE:
-            total += _absolute(x, y, job.weights, channels, scratch)
-            if job.needs_grad and floats(pixel(job.tied, image, row, column))[0] and differ_by_rounding(x, y, channels):
-                fill(scratch, channels, 0.0)
+            distance = _absolute(x, y, job.weights, channels, scratch)
+        elif job.kind == CHARBONNIER:
+            distance = _charbonnier(x, y, job.weights, channels, scratch)
         elif job.kind == SQUARED:
-            total += _squared(x, y, job.weights, channels, scratch)
+            distance = _squared(x, y, job.weights, channels, scratch)
         else:
-            total += _unit_squared(x, y, job.weights, channels, scratch)
+            distance = _unit_squared(x, y, job.weights, channels, scratch)
+        weight = floats(pixel(job.mask, image, row, column))[0]
+        total += weight * distance
         if job.needs_grad:
+            if is_steep and floats(pixel(job.tied, image, row, column))[0] and differ_by_rounding(x, y, channels):
+                fill(scratch, channels, 0.0)
             for channel in range(channels):
-                floats(x)[channel] = floats(scratch)[channel]
+                floats(x)[channel] = weight * floats(scratch)[channel]
     doubles(job.totals)[task] = total
 
 
@@ -37,6 +42,17 @@ def _absolute(x: int, y: int, weights: int, channels: int, grad: int) -> np.floa
         weight, difference = floats(weights)[channel], floats(x)[channel] - floats(y)[channel]
         total += weight * abs(difference)
         floats(grad)[channel] = weight if difference > 0 else -weight if difference < 0 else difference
+    return total
+
+
+@reduction
+def _charbonnier(x: int, y: int, weights: int, channels: int, grad: int) -> np.float32:
+    total, squared_epsilon = np.float32(0), floats(weights)[channels]
+    for channel in range(channels):
+        weight, difference = floats(weights)[channel], floats(x)[channel] - floats(y)[channel]
+        root = np.sqrt(difference * difference + squared_epsilon)
+        total += weight * root
+        floats(grad)[channel] = weight * difference / root
     return total
 
 

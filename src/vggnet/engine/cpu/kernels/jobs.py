@@ -191,10 +191,11 @@ class CompareJob(NamedTuple):
     x: Map
     y: Map
     kind: int
-    weights: Address  # one for each channel
+    weights: Address  # one for each channel, and then Charbonnier's squared epsilon
     totals: Address  # a float64 for each row
     needs_grad: int  # whether the gradient overwrites `x`
     tied: Map  # one channel, nonzero where the two may have seen the same input
+    mask: Map  # one channel, with each pixel's weight
 
 
 class SimilarityJob(NamedTuple):
@@ -202,6 +203,7 @@ class SimilarityJob(NamedTuple):
 
     x: Map
     y: Map
+    mask: Map  # one channel, with each pixel's weight
     table: Address  # the moments that it writes, or the factors that it reads
 
 

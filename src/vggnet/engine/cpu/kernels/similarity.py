@@ -12,42 +12,58 @@ SUMS = 6
 
 
 def add_moments(address: int, task: int, scratch: int) -> None:
-    """Write a row's SUMS for each channel, as float64. The scratch holds them in float32, about the middle pixel."""
-    x, y, table = read(SimilarityJob, address)
+    """Write a row's SUMS for each channel, as float64. The scratch holds them in float32, about a pixel that counts."""
+    x, y, mask, table = read(SimilarityJob, address)
     image, row = divmod(task, x.height)
     channels = x.channels
-    x_middle, y_middle = pixel(x, image, row, x.width // 2), pixel(y, image, row, x.width // 2)
-    fill(scratch, SUMS * channels, 0.0)
+    middle_column = x.width // 2
     for column in range(x.width):
-        _add_pixel(pixel(x, image, row, column), pixel(y, image, row, column), x_middle, y_middle, channels, scratch)
+        if floats(pixel(mask, image, row, column))[0] > floats(pixel(mask, image, row, middle_column))[0]:
+            middle_column = column
+    x_middle, y_middle = pixel(x, image, row, middle_column), pixel(y, image, row, middle_column)
+    fill(scratch, SUMS * channels, 0.0)
+    count = np.float64(0)
+    for column in range(x.width):
+        x_pixel, y_pixel = pixel(x, image, row, column), pixel(y, image, row, column)
+        weight = pixel(mask, image, row, column)
+        _add_pixel(x_pixel, y_pixel, weight, x_middle, y_middle, channels, scratch)
+        count += floats(weight)[0]
     sums, totals = floats(scratch), doubles(table + 2 * task * SUMS * channels)
     for channel in range(channels):
         a, b = floats(x_middle)[channel], floats(y_middle)[channel]
         for kind, middle in enumerate((a, b, a - b)):
             index, centre = 2 * kind * channels + channel, np.float64(middle)
-            totals[index] = sums[index] + centre * x.width
+            totals[index] = sums[index] + centre * count
             totals[index + channels] = sums[index + channels] + centre * (totals[index] + sums[index])
 
 
 @routine
-def _add_pixel(x: Pointer, y: Pointer, x_middle: Pointer, y_middle: Pointer, channels: Int, sums: Pointer) -> None:
+def _add_pixel(
+    x: Pointer, y: Pointer, weight: Pointer, x_middle: Pointer, y_middle: Pointer, channels: Int, sums: Pointer
+) -> None:
     with loop(0, channels, LANES) as lane:
         a, b, a_middle, b_middle = x[lane], y[lane], x_middle[lane], y_middle[lane]
         for kind, value in enumerate([a - a_middle, b - b_middle, (a - b) - (a_middle - b_middle)]):
-            sums[channels * (2 * kind) + lane] += value
-            sums[channels * (2 * kind + 1) + lane] += value * value
+            weighted = value * weight.splat(0)
+            sums[channels * (2 * kind) + lane] += weighted
+            sums[channels * (2 * kind + 1) + lane] += weighted * value
 
 
 def similarity_gradient(address: int, task: int, scratch: int) -> None:
-    """Overwrite x with `(x - y) * gap_scale + (x - mean) * scale + shift`. The table is [image][factor][channel]."""
-    x, y, table = read(SimilarityJob, address)
+    """Overwrite x with `mask * ((x - y) * gap_scale + (x - mean) * scale + shift)`.
+
+    The table is [image][factor][channel].
+    """
+    x, y, mask, table = read(SimilarityJob, address)
     image, row = divmod(task, x.height)
+    factors = table + image * 4 * x.channels
     for column in range(x.width):
-        _combine(pixel(x, image, row, column), pixel(y, image, row, column), x.channels, table + image * 4 * x.channels)
+        weight = pixel(mask, image, row, column)
+        _combine(pixel(x, image, row, column), pixel(y, image, row, column), weight, x.channels, factors)
 
 
 @routine
-def _combine(x: Pointer, y: Pointer, channels: Int, table: Pointer) -> None:
+def _combine(x: Pointer, y: Pointer, weight: Pointer, channels: Int, table: Pointer) -> None:
     with loop(0, channels, LANES) as lane:
         gap_scale, mean, scale, shift = (table[channels * row + lane] for row in range(4))
-        x[lane] = (x[lane] - y[lane]) * gap_scale + ((x[lane] - mean) * scale + shift)
+        x[lane] = ((x[lane] - y[lane]) * gap_scale + ((x[lane] - mean) * scale + shift)) * weight.splat(0)

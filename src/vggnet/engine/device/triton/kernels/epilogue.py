@@ -7,8 +7,8 @@ The ReLU mask has one bit for each of its values, set where the gradient passes 
 import triton
 import triton.language as tl
 
-from vggnet.engine.cuda.kernels import indexing
-from vggnet.engine.cuda.kernels.indexing import SIZES, block_pixels, block_start, pixel_pointers
+from vggnet.engine.device.triton.kernels import indexing
+from vggnet.engine.device.triton.kernels.indexing import SIZES, block_pixels, block_start, pixel_pointers
 
 
 @triton.jit

@@ -7,7 +7,7 @@ import torch
 from triton import OutOfResources
 from triton.testing import do_bench
 
-from vggnet.engine.cuda.graphs import CAPTURE_LOCK, is_capturing
+from vggnet.engine.device.triton.graphs import CAPTURE_LOCK, is_capturing
 
 WARMUP_MS, TIMED_MS = 1, 2
 """For each candidate. With Triton's defaults of 25 and 100, a network's first call would take seconds."""

@@ -6,6 +6,7 @@ import triton.language as tl
 from vggnet.engine import backend
 
 ABSOLUTE = tl.constexpr(backend.ABSOLUTE)
+CHARBONNIER = tl.constexpr(backend.CHARBONNIER)
 UNIT_SQUARED = tl.constexpr(backend.UNIT_SQUARED)
 UNIT_EPSILON = tl.constexpr(backend.UNIT_EPSILON)
 
@@ -16,8 +17,11 @@ def distance(
     x_strides: tl.tuple,
     y: tl.tensor,
     y_strides: tl.tuple,
+    mask: tl.tensor,
+    mask_strides: tl.tuple,
     weights: tl.tensor,
     scale: float,
+    squared_epsilon: float,
     partial_sums: tl.tensor,
     grad_x: tl.tensor,
     channels: int,
@@ -30,6 +34,7 @@ def distance(
     """Sum the distance over BLOCK_M pixels of one image. Unless `grad_x` is None, store the gradient there.
 
     Strides are those of an image, a row and a pixel. `grad_x` has the strides of `x`, and may be the same memory.
+    `mask` has one channel, or is None.
     """
     blocks = tl.cdiv(height * width, BLOCK_M)
     image, pixel = tl.program_id(0) // blocks, tl.program_id(0) % blocks * BLOCK_M + tl.arange(0, BLOCK_M)
@@ -39,6 +44,8 @@ def distance(
     a = tl.load(x + x_offsets, exists, 0.0).to(tl.float32)
     b = tl.load(y + _offsets(y_strides, image, pixel, width) + channel, exists, 0.0).to(tl.float32)
     weight = scale * tl.load(weights + tl.broadcast_to(channel, a.shape), exists, 0.0)
+    if mask is not None:
+        weight *= tl.load(mask + _offsets(mask_strides, image, pixel, width), (pixel < height * width)[:, None], 0.0)
     difference = a - b
     if KIND == UNIT_SQUARED:
         a_norm = tl.sqrt_rn(tl.sum(a * a, 1))[:, None]
@@ -49,6 +56,10 @@ def distance(
     if KIND == ABSOLUTE:
         grad = weight * tl.where(difference > 0, 1.0, tl.where(difference < 0, -1.0, difference))
         tl.store(partial_sums + tl.program_id(0), tl.sum(grad * difference))
+    elif KIND == CHARBONNIER:
+        root = tl.sqrt_rn(difference * difference + squared_epsilon)
+        grad = weight * difference / root
+        tl.store(partial_sums + tl.program_id(0), tl.sum(weight * root))
     else:
         grad = 2 * weight * difference
         tl.store(partial_sums + tl.program_id(0), tl.sum(grad * difference) / 2)

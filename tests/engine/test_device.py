@@ -1,4 +1,4 @@
-"""The CUDA back end against the reference module in float64, and the tasks on a device."""
+"""The device back end, with and without Triton's kernels, against the reference module in float64."""
 
 import copy
 import json
@@ -9,21 +9,32 @@ from unittest.mock import create_autospec
 import numpy as np
 import pytest
 import torch
-from gpu import DEVICE, gpu_kernels
-from hypothesis import given, settings
+from chains import architectures
+from gpu import DEVICE, gpu_kernels, torch_steps
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from support import CAT, ROOT, in_float64, python, random_net, relative_error, write_noise
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import vggnet
 from vggnet.architecture import LRN, Architecture, AveragePool, BatchNorm, Conv, Dropout, FullyConnected, MaxPool, ReLU
 from vggnet.architecture.geometry import smallest_input
 from vggnet.engine.cpu.engine import CpuEngine
-from vggnet.tasks import backends, ensemble
+from vggnet.engine.plan import check_supported
+from vggnet.nn.ops import backends as backend_choice
+from vggnet.tasks import ensemble
 
 pytest.importorskip("triton")
 
 HALF_TYPES = [torch.bfloat16, torch.float16]
 UNIT_RANGE = {"value_range": (0, 1)}
+
+
+@pytest.fixture(params=[torch_steps, gpu_kernels], ids=["torch", "triton"])
+def backend(request):
+    """A context in which one or the other runs."""
+    return request.param
 
 
 def example_counts(quick, full):
@@ -38,12 +49,12 @@ def maps_and_gradient(net, x, names, grad_outputs, after=None):
     return [tensor.cpu() for tensor in (*maps.values(), gradient)]
 
 
-def assert_agrees(net, x, names, after=None, candidate=None, tolerance=1e-5):
+def assert_agrees(net, x, names, backend, after=None, tolerance=1e-5):
     grad_outputs = {
         name: torch.randint_like(maps, -2, 3) for name, maps in net.activations(x.float(), names, after=after).items()
     }
     exact = maps_and_gradient(in_float64(net), x.double(), names, grad_outputs, after)
-    with gpu_kernels(candidate):
+    with backend():
         frozen = vggnet.freeze(net)
         actual = maps_and_gradient(frozen, x.to(DEVICE), names, grad_outputs, after)
         without_grad = frozen.activations(x.to(DEVICE), names, after=after).values()
@@ -77,7 +88,8 @@ def test_every_config_is_exact_on_whole_numbers(examples):
         for tensor in net.conv.parameters():
             tensor.copy_(torch.randint_like(tensor, -1, 2))
         x = torch.randint(-1, 2, (2, in_channels, *size)).to(dtype)
-        assert_agrees(net, x, [last], after="first", candidate=candidate, tolerance=0)
+        assert_agrees(net, x, [last], partial(gpu_kernels, candidate), "first", tolerance=0)
+        assert_agrees(net, x, [last], torch_steps, "first", tolerance=0)
 
     check()
 
@@ -102,7 +114,7 @@ def any_layer(draw, name):
 
 
 @example_counts(quick=20, full=60)
-def test_layers_in_any_order_with_any_of_them_named(examples):
+def test_layers_in_any_order_with_any_of_them_named(examples, backend):
     @settings(max_examples=examples)
     @given(st.data())
     def check(data):
@@ -112,25 +124,44 @@ def test_layers_in_any_order_with_any_of_them_named(examples):
         names = data.draw(st.lists(st.sampled_from(net.architecture.names), min_size=1, unique=True))
         height, width = (side + data.draw(st.integers(0, 6)) for _ in range(2))
         dense, strided = torch.rand(2, 3, height, width), torch.rand(width, 6, height, 1).transpose(0, 3)[:, ::2]
-        assert_agrees(net, data.draw(st.sampled_from([dense, strided])), names)
+        assert_agrees(net, data.draw(st.sampled_from([dense, strided])), names, backend)
 
     check()
 
 
-def test_a_repvgg_with_groups():
+@given(architectures(), st.integers(0, 3))
+def test_every_setting_of_every_layer_on_pytorchs_operations(architecture, extra_width):
+    try:
+        check_supported(architecture.layers)
+    except vggnet.VGGError:
+        assume(False)
+    assume(architecture.size <= 16)  # the widest global max-pool that has a gradient, with the extra width
+    x = torch.rand(2, architecture.in_channels, architecture.size, min(16, architecture.size + extra_width))
+    assert_agrees(random_net(architecture), x, architecture.names[-1:], torch_steps, tolerance=1e-4)
+
+
+def test_only_signs_and_winners_are_kept():
+    frozen, x = vggnet.freeze(random_net("vgg13", width=0.25)), torch.rand(1, 3, 32, 32, device=DEVICE)
+    kept = []
+    with torch_steps(), torch.autograd.graph.saved_tensors_hooks(kept.append, lambda _: None):
+        frozen.activations(x.requires_grad_(), "pool1")
+    assert sum(tensor.nbytes for tensor in kept) == 2 * 16 * 32 * 32 / 8  # a bit for each sum of two convolutions
+
+
+def test_a_repvgg_with_groups(backend):
     net = vggnet.fuse(random_net("repvgg_b1g4", width=0.125, size=32, classes=5))
-    assert_agrees(net, torch.rand(1, 3, 32, 32), [net.architecture.score_layer], tolerance=1e-4)
+    assert_agrees(net, torch.rand(1, 3, 32, 32), [net.architecture.score_layer], backend, tolerance=1e-4)
 
 
 @pytest.mark.parametrize("dtype", HALF_TYPES)
 @pytest.mark.parametrize(("layer", "side"), [("relu3_3", 16), pytest.param("relu5_3", 32, marks=pytest.mark.slow)])
-def test_half_precision_errs_at_most_twice_as_much_as_pytorch(layer, side, dtype):
+def test_half_precision_errs_at_most_twice_as_much_as_pytorch(layer, side, dtype, backend):
     net, x, names = random_net("vgg16", width=0.25, size=32), torch.rand(2, 3, side, side), [layer]
     grad_outputs = {name: torch.randn_like(maps) for name, maps in net.activations(x, names).items()}
     exact = maps_and_gradient(in_float64(net), x.double(), names, grad_outputs)
     with torch.autocast(DEVICE, dtype):
         theirs = maps_and_gradient(copy.deepcopy(net).to(DEVICE), x.to(DEVICE), names, grad_outputs)
-        with gpu_kernels():
+        with backend():
             ours = maps_and_gradient(vggnet.freeze(net), x.to(DEVICE), names, grad_outputs)
     assert (ours[0].dtype, ours[1].dtype) == (dtype, torch.float32)
     for our_result, their_result, expected in zip(ours, theirs, exact, strict=True):
@@ -138,10 +169,10 @@ def test_half_precision_errs_at_most_twice_as_much_as_pytorch(layer, side, dtype
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_nan_comes_out_and_stays_in_its_own_image(dtype):
+def test_a_nan_comes_out_and_stays_in_its_own_image(dtype, backend):
     net, x = random_net("vgg13", width=0.1), torch.rand(3, 3, 8, 8)
     x[1, 0, 2, 3] = torch.nan
-    with gpu_kernels():
+    with backend():
         actual = vggnet.freeze(net).activations(x.to(DEVICE, dtype), "pool1")["pool1"]
     assert actual.cpu()[net.activations(x, "pool1")["pool1"].isnan()].isnan().all()
     assert actual[1].isnan().any() and actual[::2].isfinite().all()
@@ -162,12 +193,12 @@ LOSSES = {
 
 
 @pytest.mark.parametrize("name", LOSSES)
-def test_a_loss(name):
+def test_a_loss(name, backend):
     net = random_net("vgg13", width=0.1)
     height = 70 if name == "in tiles" else 13
     x, y = torch.rand(2, 3, height, 15), torch.rand(1, 3, height, 15)
     exact = value_and_gradient(LOSSES[name](model=net, **UNIT_RANGE), x.double(), y.double())
-    with gpu_kernels():
+    with backend():
         loss = pickle.loads(pickle.dumps(LOSSES[name](model=net, **UNIT_RANGE)))
         x, y = x.to(DEVICE), y.to(DEVICE)
         for target in (y, loss.encode(y)):
@@ -178,26 +209,135 @@ def test_a_loss(name):
 
 
 @pytest.mark.parametrize("kind", [vggnet.LPIPS, vggnet.DISTS])
-def test_the_metrics(kind):
-    net, (x, y) = random_net("vgg16", size=32, hidden=8), torch.rand(2, 1, 3, 17, 20)
-    loss = kind(model=net, **UNIT_RANGE)
+def test_the_metrics(kind, backend):
+    loss, (x, y) = kind(**UNIT_RANGE), torch.rand(2, 1, 3, 17, 20)
     exact = value_and_gradient(loss, x.double(), y.double())
-    with gpu_kernels():
-        assert max(map(relative_error, value_and_gradient(loss, x.to(DEVICE), y.to(DEVICE)), exact, strict=True)) < 2e-3
+    with backend():
+        value, gradient = map(relative_error, value_and_gradient(loss, x.to(DEVICE), y.to(DEVICE)), exact, strict=True)
+        assert value < 1e-5 and gradient < 2e-3
         assert not any(map(torch.any, value_and_gradient(loss, x.to(DEVICE), x.to(DEVICE))))
 
 
-def test_a_tiny_gradient_survives_float16():
+@pytest.mark.parametrize("dtype", HALF_TYPES)
+def test_dists_in_half_precision_keeps_its_pixels_term_in_float32(dtype):
+    loss, (x, y) = vggnet.DISTS(**UNIT_RANGE), torch.rand(2, 1, 3, 32, 32)
+    exact = value_and_gradient(loss, x.double(), y.double())
+    with torch_steps(), torch.autocast(DEVICE, dtype):
+        value, gradient = map(relative_error, value_and_gradient(loss, x.to(DEVICE), y.to(DEVICE)), exact, strict=True)
+    assert value < 0.02 and gradient < 0.3
+
+
+def test_the_kernel_takes_a_mask_and_charbonniers_distance():
+    net, (x, y), mask = random_net("vgg13", width=0.1), torch.rand(2, 2, 3, 13, 15), torch.rand(2, 1, 13, 15)
+    loss = vggnet.PerceptualLoss(["conv1_1", "pool1"], distance="charbonnier", epsilon=0.1, model=net, **UNIT_RANGE)
+    for weights in (mask, mask[:1]):
+        exact = value_and_gradient(partial(loss, mask=weights), x.double(), y.double())
+        with gpu_kernels():
+            found = value_and_gradient(partial(loss, mask=weights.to(DEVICE)), x.to(DEVICE), y.to(DEVICE))
+        assert max(map(relative_error, found, exact, strict=True)) < 1e-5
+
+
+class BadManners(TorchDispatchMode):
+    """Lists the operations that touch the host's memory or float64, also inside our operators."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen, self.faults = set(), []
+
+    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+        if operator.namespace == "vggnet":
+            with self:
+                return operator._op_dk(torch._C.DispatchKey.CPU, *arguments, **options or {})
+        result = operator(*arguments, **options or {})
+        self.seen.add(operator.overloadpacket.__name__)
+        tensors = [leaf for leaf in tree_leaves((arguments, options, result)) if isinstance(leaf, torch.Tensor)]
+        if any(tensor.is_cpu or tensor.dtype == torch.float64 for tensor in tensors):
+            self.faults.append(operator)
+        return result
+
+
+@pytest.mark.parametrize("name", [*LOSSES, "lpips", "dists", "network"])
+def test_a_second_call_has_no_upload_sync_or_float64(name, monkeypatch):
+    """Without a GPU the meta device stands in. It has no values, so there a sync raises an error."""
+    device = "meta" if DEVICE == "cpu" else DEVICE
+    monkeypatch.setattr(backend_choice, "ACCELERATORS", (device,))
+    net, (x, y) = random_net("vgg13", width=0.1, size=32), torch.rand(2, 2, 3, 70, 32, device=device)
+    make = {"lpips": vggnet.LPIPS, "dists": vggnet.DISTS}.get(name) or partial(LOSSES.get(name, dict), model=net)
+    loss, frozen = make(**UNIT_RANGE), vggnet.freeze(net)
+
+    def step():
+        if name == "network":
+            return frozen(x.requires_grad_()).sum().backward()
+        plain, masked = loss(x.requires_grad_(), y), loss(x, y, mask=y[:, :1])
+        return (plain + masked + sum(loss.terms(x, y).values())).sum().backward()
+
+    step()
+    with BadManners() as manners:
+        torch.cuda.set_sync_debug_mode("error") if device == "cuda" else None
+        try:
+            step()
+        finally:
+            torch.cuda.set_sync_debug_mode("default") if device == "cuda" else None
+    assert not manners.faults and {"convolution", "conv2d", "new_empty"} & manners.seen
+
+
+@pytest.mark.skipif(DEVICE == "cpu", reason="CUDA graphs need a GPU")
+@pytest.mark.parametrize("kind", [vggnet.LPIPS, vggnet.DISTS])
+def test_a_user_can_capture_a_loss_in_a_graph(kind, backend):
+    loss, (x, y, other), graph = kind(**UNIT_RANGE), torch.rand(3, 2, 3, 40, 40, device=DEVICE), torch.cuda.CUDAGraph()
+
+    def step(x):
+        value = loss(x := x.detach().requires_grad_(), y, mask=y[:, :1])
+        return value.detach(), torch.autograd.grad(value.sum(), x)[0]
+
+    with backend():
+        expected = step(other)
+        with torch.cuda.graph(graph):
+            results = step(x)
+    x.copy_(other)
+    graph.replay()
+    assert max(map(relative_error, results, expected, strict=True)) < 1e-4
+
+
+def test_float16_is_left_to_autograd_on_a_card_without_bfloat16(monkeypatch):
+    monkeypatch.setattr(backend_choice, "lacks_bfloat16", lambda device: True)
+    loss = vggnet.PerceptualLoss("relu1_2", model=random_net("vgg13", width=0.1), **UNIT_RANGE)
+    x, y = torch.rand(2, 1, 3, 8, 8, device=DEVICE)
+    with torch_steps(), torch.autocast(DEVICE, torch.float16), BadManners() as manners:
+        monkeypatch.setattr(loss.net, "backend", lambda *_: pytest.fail("a back end was used"))
+        assert value_and_gradient(loss, x, y)[1].any()
+    assert "convolution_backward" in manners.seen
+
+
+def test_autograd_can_be_chosen_for_a_second_derivative(monkeypatch):
+    loss = vggnet.PerceptualLoss("relu1_2", distance="l2", model=random_net("vgg13", width=0.1), **UNIT_RANGE)
+    x, y = torch.rand(2, 1, 3, 8, 8, device=DEVICE)
+
+    def curvature(x):
+        (gradient,) = torch.autograd.grad(loss(x := x.clone().requires_grad_(), y.to(x)), x, create_graph=True)
+        return torch.autograd.grad(gradient.square().sum(), x)[0]
+
+    with torch_steps() as patch:
+        with pytest.raises(vggnet.VGGError, match="VGGNET_BACKEND=autograd"):
+            curvature(x)
+        patch.setenv("VGGNET_BACKEND", "autograd")
+        assert relative_error(curvature(x), curvature(x.double())) < 1e-4
+        patch.setenv("VGGNET_BACKEND", "cudnn")
+        with pytest.raises(vggnet.VGGError, match="no VGGNET_BACKEND 'cudnn': choose from torch, autograd"):
+            loss(x, y)
+
+
+def test_a_tiny_gradient_survives_float16(backend):
     net, (x, y) = random_net("vgg13", width=0.1), torch.rand(2, 1, 3, 12, 12)
     loss = vggnet.PerceptualLoss({"relu2_1": 1e-9}, distance="l2", model=net, **UNIT_RANGE)
     exact = value_and_gradient(loss, x.double(), y.double())
-    with gpu_kernels(), torch.autocast(DEVICE, torch.float16):
+    with backend(), torch.autocast(DEVICE, torch.float16):
         assert max(map(relative_error, value_and_gradient(loss, x.to(DEVICE), y.to(DEVICE)), exact, strict=True)) < 0.05
 
 
-def test_under_torch_compile():
+def test_under_torch_compile(backend):
     net, x = random_net("vgg13", width=0.1), torch.rand(2, 3, 9, 10, device=DEVICE, dtype=torch.bfloat16)
-    with gpu_kernels():
+    with backend():
         frozen = vggnet.freeze(net)
 
         def loss(x, y):
@@ -227,9 +367,9 @@ def test_replays_of_a_graph_keep_their_own_results():
     assert relative_error(torch.cat(scores).cpu(), net(batches[:, 0])) < 1e-4
 
 
-def test_calls_in_and_out_of_inference_mode_share_a_back_end():
+def test_calls_in_and_out_of_inference_mode_share_a_back_end(backend):
     net, (x, y) = random_net(width=0.05, size=32, classes=3), torch.rand(2, 1, 3, 32, 32)
-    with gpu_kernels():
+    with backend():
         frozen = vggnet.freeze(net)
         with torch.inference_mode():
             first = frozen(x.to(DEVICE))
@@ -240,7 +380,7 @@ def test_calls_in_and_out_of_inference_mode_share_a_back_end():
 def test_the_fastest_candidate_that_fits_the_card_is_found_once(monkeypatch):
     from triton import OutOfResources
 
-    from vggnet.engine.cuda import autotune
+    from vggnet.engine.device.triton import autotune
 
     def too_large():
         raise OutOfResources(300_000, 200_000, "shared memory")
@@ -269,12 +409,12 @@ def test_the_kernels_compile_for_an_h100(tmp_path):
 
 
 def test_the_kernels_run_only_when_asked_for():
-    from vggnet.engine.cuda.backend import CudaBackend
+    from vggnet.engine.device.triton.steps import FusedStage
 
     frozen, x = vggnet.freeze(random_net(width=0.05, size=32)), torch.rand(1, 3, 4, 4, device=DEVICE)
     with gpu_kernels() as patch:
-        run = create_autospec(CudaBackend.run, side_effect=CudaBackend.run)
-        patch.setattr(CudaBackend, "run", run)
+        run = create_autospec(FusedStage.forward, side_effect=FusedStage.forward)
+        patch.setattr(FusedStage, "forward", run)
         frozen.activations(x, "relu1_1")
         assert run.call_count == 1
         patch.delenv("VGGNET_GPU_KERNELS")
@@ -283,10 +423,9 @@ def test_the_kernels_run_only_when_asked_for():
 
 
 def treat_cpu_as_gpu(monkeypatch):
-    """Send tasks down a GPU's default path on any device: PyTorch's layers, and never the CPU engine."""
-    monkeypatch.setattr(backends, "is_cpu", lambda device: False)
+    """Send tasks down a GPU's default path on any device: the device back end, and never the CPU engine."""
     monkeypatch.setattr(ensemble, "is_cpu", lambda device: False)
-    monkeypatch.setattr("vggnet.nn.frozen.runs_on_engine", lambda *_: False)
+    monkeypatch.setenv("VGGNET_BACKEND", "torch")
     monkeypatch.setattr(CpuEngine, "__init__", lambda *_: pytest.fail("the CPU engine was used"))
 
 

@@ -9,11 +9,12 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from vggnet.architecture import FullyConnected, MaxPool, Shape
-from vggnet.engine.cuda.autotune import fastest
-from vggnet.engine.cuda.filters import DeviceFilters
-from vggnet.engine.cuda.kernels.conv import conv2d, conv2d_rgb
-from vggnet.engine.cuda.kernels.distance import distance
-from vggnet.engine.cuda.kernels.epilogue import epilogue_backward, epilogue_forward
+from vggnet.engine.backend import Comparison
+from vggnet.engine.device.filters import DeviceFilters, new_maps
+from vggnet.engine.device.triton.autotune import fastest
+from vggnet.engine.device.triton.kernels.conv import conv2d, conv2d_rgb
+from vggnet.engine.device.triton.kernels.distance import distance
+from vggnet.engine.device.triton.kernels.epilogue import epilogue_backward, epilogue_forward
 from vggnet.errors import VGGError
 from vggnet.weights import Convention
 
@@ -51,7 +52,7 @@ CONV_CONFIGS = (
 RGB_CONFIG = GemmConfig(128, 64, 32, num_warps=4, num_stages=1)
 
 
-class CudaEpilogue(NamedTuple):
+class Epilogue(NamedTuple):
     """What follows a stage's convolution and bias."""
 
     input: Shape
@@ -64,19 +65,8 @@ class CudaEpilogue(NamedTuple):
     def output(self) -> Shape:
         return self.pool.output(self.input) if self.pool else self.input
 
-    @property
-    def mask_bytes(self) -> int:
-        """The size of one image's ReLU mask. It is rounded up, since Triton recompiles for an unaligned address."""
-        channels, height, width = self.input
-        return cdiv(height * width * cdiv(channels, 8), 16) * 16 if self.relu or self.pool else 0
 
-
-def new_maps(like: Tensor, batch_size: int, shape: Shape, dtype: torch.dtype | None = None) -> Tensor:
-    """Return uninitialised maps on the device of `like`."""
-    return like.new_empty((batch_size, shape.height, shape.width, shape.channels), dtype=dtype).movedim(-1, 1)
-
-
-def run_conv(x: Tensor, filters: DeviceFilters, epilogue: CudaEpilogue) -> Tensor:
+def run_conv(x: Tensor, filters: DeviceFilters, epilogue: Epilogue) -> Tensor:
     """Return a convolution and its epilogue, by cuDNN or the fused kernel, whichever is faster.
 
     Float32 always goes to cuDNN, which follows PyTorch's choice of TF32.
@@ -86,7 +76,7 @@ def run_conv(x: Tensor, filters: DeviceFilters, epilogue: CudaEpilogue) -> Tenso
         return _launch_conv(conv2d, x, filters, epilogue, config, x.shape[1])
 
     def by_cudnn() -> Tensor:
-        return run_epilogue(filters.cudnn_forward(x), filters.bias, epilogue, in_place=True)
+        return run_epilogue(filters.forward(x, adds_bias=False), filters.bias, epilogue, in_place=True)
 
     conv = filters.conv
     candidates: list[Callable[[], Tensor]] = [by_cudnn]
@@ -97,14 +87,14 @@ def run_conv(x: Tensor, filters: DeviceFilters, epilogue: CudaEpilogue) -> Tenso
     return fastest(candidates, job, x.numel())()
 
 
-def run_rgb_conv(x: Tensor, convention: Convention, filters: DeviceFilters, epilogue: CudaEpilogue) -> Tensor:
+def run_rgb_conv(x: Tensor, convention: Convention, filters: DeviceFilters, epilogue: Epilogue) -> Tensor:
     """Return a first convolution and its epilogue, for (N, 3, H, W) images of any strides that are not normalised."""
     mean = tuple(map(float, convention.mean))
     inverse_std = tuple(1 / std for std in convention.std)
     return _launch_conv(conv2d_rgb, x, filters, epilogue, RGB_CONFIG, *x.stride(), mean, inverse_std)
 
 
-def run_epilogue(x: Tensor, bias: Tensor | None, epilogue: CudaEpilogue, *, in_place: bool) -> Tensor:
+def run_epilogue(x: Tensor, bias: Tensor | None, epilogue: Epilogue, *, in_place: bool) -> Tensor:
     """Return `x` after the bias and the epilogue. With `in_place` it may be overwritten."""
     if in_place and bias is None and not (epilogue.relu or epilogue.pool):
         return x
@@ -116,7 +106,7 @@ def run_epilogue(x: Tensor, bias: Tensor | None, epilogue: CudaEpilogue, *, in_p
     return output
 
 
-def run_epilogue_backward(grad_output: Tensor, epilogue: CudaEpilogue, total: Tensor | None = None) -> Tensor:
+def run_epilogue_backward(grad_output: Tensor, epilogue: Epilogue, total: Tensor | None = None) -> Tensor:
     """Return the gradient of the epilogue's input, added to `total` if there is one. It may overwrite `grad_output`."""
     if total is not None:
         grad_input = total
@@ -130,21 +120,26 @@ def run_epilogue_backward(grad_output: Tensor, epilogue: CudaEpilogue, total: Te
     return grad_input
 
 
-def run_distance(kind: int, x: Tensor, y: Tensor, weights: Tensor, scale: float, grad_x: Tensor | None) -> Tensor:
-    """Return each image's sum of `scale * weights[channel] * distance`, as (N,). The maps need not be dense."""
+def run_distance(comparison: Comparison, x: Tensor, y: Tensor, grad_x: Tensor | None) -> Tensor:
+    """Return each image's sum, as (N,). The maps need not be dense."""
     batch_size, channels, height, width = x.shape
     assert channels == 1 or x.stride(1) == y.stride(1) == 1
     block_n = next_power_of_2(channels)
     block_m = max(1, ELEMENTWISE_BLOCK // 2 // block_n)  # a block holds both maps
     sums = x.new_empty((batch_size, cdiv(height * width, block_m)), dtype=torch.float32)
-    x_strides, y_strides = ((maps.stride(0), maps.stride(2), maps.stride(3)) for maps in (x, y.expand_as(x)))
-    kernel = distance[sums.numel(),]
-    kernel(x, x_strides, y, y_strides, weights, scale, sums, grad_x, channels, height, width, kind, block_m, block_n)
-    return sums.sum(1, dtype=torch.float64)
+
+    def with_strides(maps: Tensor | None) -> tuple[Tensor | None, tuple[int, ...]]:
+        image, _, row, pixel = (x if maps is None else maps.expand(batch_size, -1, -1, -1)).stride()
+        return maps, (image, row, pixel)
+
+    kind, epsilon, weights, scale, mask, _ = comparison
+    inputs = *with_strides(x), *with_strides(y), *with_strides(mask), weights, scale, epsilon**2
+    distance[sums.numel(),](*inputs, sums, grad_x, channels, height, width, kind, block_m, block_n)
+    return sums.sum(1)
 
 
 def _launch_conv(
-    kernel: Any, x: Tensor, filters: DeviceFilters, epilogue: CudaEpilogue, config: GemmConfig, *input_layout: object
+    kernel: Any, x: Tensor, filters: DeviceFilters, epilogue: Epilogue, config: GemmConfig, *input_layout: object
 ) -> Tensor:
     """Launch either convolution kernel, and return its output. `input_layout` is the arguments in which they differ."""
     output = new_maps(filters.weight, len(x), epilogue.output)
@@ -155,7 +150,7 @@ def _launch_conv(
     return output
 
 
-def _launch(kernel: Any, batch_size: int, epilogue: CudaEpilogue, *arguments: object, **options: int) -> None:
+def _launch(kernel: Any, batch_size: int, epilogue: Epilogue, *arguments: object, **options: int) -> None:
     """Launch a program for each block of the epilogue's input, with the sizes after `arguments`."""
     channels, height, width = epilogue.input
     pixels = 4 * cdiv(height, 2) * cdiv(width, 2) if options.get("POOL_RUN") else height * width

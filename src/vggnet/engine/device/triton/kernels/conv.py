@@ -6,8 +6,8 @@ Weights are (out_channels, kernel, kernel, in_channels). `pointers` and the size
 import triton
 import triton.language as tl
 
-from vggnet.engine.cuda.kernels.epilogue import apply_epilogue
-from vggnet.engine.cuda.kernels.indexing import SIZES, block_pixels, block_start, pixel_pointers
+from vggnet.engine.device.triton.kernels.epilogue import apply_epilogue
+from vggnet.engine.device.triton.kernels.indexing import SIZES, block_pixels, block_start, pixel_pointers
 
 CONV_SIZES = [*SIZES, "in_height", "in_width"]
 

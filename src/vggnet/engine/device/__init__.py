@@ -1,0 +1,5 @@
+"""The back end for any device that PyTorch has.
+
+`backend.py` walks a plan as a list of steps. `steps.py` has one for every layer, in PyTorch's own operations, and
+`triton/` has quicker ones for NVIDIA's cards.
+"""
