@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+from contextlib import nullcontext
 from functools import partial
 from unittest.mock import create_autospec
 
@@ -10,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 from chains import architectures
-from gpu import DEVICE, gpu_kernels, torch_steps
+from gpu import DEVICE, gpu_kernels, refusing_syncs, torch_steps
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from support import CAT, ROOT, in_float64, python, random_net, relative_error, write_noise
@@ -148,6 +149,15 @@ def test_only_signs_and_winners_are_kept():
     assert sum(tensor.nbytes for tensor in kept) == 2 * 16 * 32 * 32 / 8  # a bit for each sum of two convolutions
 
 
+def test_any_output_can_be_changed_in_place(backend):
+    net, x = random_net(width=0.05, size=32, classes=3), torch.rand(1, 3, 32, 32, device=DEVICE, requires_grad=True)
+    with backend():
+        outputs = vggnet.freeze(net).activations(x, ["conv1_1", "pool1", "fc6"])
+        (gradient,) = torch.autograd.grad(sum(maps.relu_().sum() for maps in outputs.values()), x)
+    expected = sum(maps.relu().sum() for maps in net.activations(x.cpu(), outputs).values())
+    assert relative_error(gradient, torch.autograd.grad(expected, x)[0]) < 1e-4
+
+
 def test_a_repvgg_with_groups(backend):
     net = vggnet.fuse(random_net("repvgg_b1g4", width=0.125, size=32, classes=5))
     assert_agrees(net, torch.rand(1, 3, 32, 32), [net.architecture.score_layer], backend, tolerance=1e-4)
@@ -247,7 +257,7 @@ class BadManners(TorchDispatchMode):
     def __torch_dispatch__(self, operator, types, arguments=(), options=None):
         if operator.namespace == "vggnet":
             with self:
-                return operator._op_dk(torch._C.DispatchKey.CPU, *arguments, **options or {})
+                return operator._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *arguments, **options or {})
         result = operator(*arguments, **options or {})
         self.seen.add(operator.overloadpacket.__name__)
         tensors = [leaf for leaf in tree_leaves((arguments, options, result)) if isinstance(leaf, torch.Tensor)]
@@ -260,7 +270,10 @@ class BadManners(TorchDispatchMode):
 def test_a_second_call_has_no_upload_sync_or_float64(name, monkeypatch):
     """Without a GPU the meta device stands in. It has no values, so there a sync raises an error."""
     device = "meta" if DEVICE == "cpu" else DEVICE
-    monkeypatch.setattr(backend_choice, "ACCELERATORS", (device,))
+    if device == "meta":  # which has no autocast
+        monkeypatch.setattr(backend_choice, "ACCELERATORS", (device,))
+        monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: False)
+        monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())
     net, (x, y) = random_net("vgg13", width=0.1, size=32), torch.rand(2, 2, 3, 70, 32, device=device)
     make = {"lpips": vggnet.LPIPS, "dists": vggnet.DISTS}.get(name) or partial(LOSSES.get(name, dict), model=net)
     loss, frozen = make(**UNIT_RANGE), vggnet.freeze(net)
@@ -271,14 +284,11 @@ def test_a_second_call_has_no_upload_sync_or_float64(name, monkeypatch):
         plain, masked = loss(x.requires_grad_(), y), loss(x, y, mask=y[:, :1])
         return (plain + masked + sum(loss.terms(x, y).values())).sum().backward()
 
-    step()
-    with BadManners() as manners:
-        torch.cuda.set_sync_debug_mode("error") if device == "cuda" else None
-        try:
-            step()
-        finally:
-            torch.cuda.set_sync_debug_mode("default") if device == "cuda" else None
-    assert not manners.faults and {"convolution", "conv2d", "new_empty"} & manners.seen
+    with BadManners() as first:
+        step()
+    with BadManners() as second, refusing_syncs():
+        step()
+    assert first.faults and not second.faults and {"conv2d", "convolution"} & second.seen
 
 
 @pytest.mark.skipif(DEVICE == "cpu", reason="CUDA graphs need a GPU")

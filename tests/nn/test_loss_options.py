@@ -208,6 +208,7 @@ def test_each_term_can_go_backward_by_itself_but_not_twice_over(net, photos):
         gradient.square().sum().backward()
 
 
+@pytest.mark.slow
 def test_masks_and_terms_compile_whole(net, photos, mask, backend):
     loss = make_loss(net).to("cpu")
 

@@ -20,6 +20,17 @@ os.environ.setdefault("TRITON_INTERPRET", str(int(DEVICE == "cpu")))
 
 
 @contextmanager
+def refusing_syncs():
+    """Make waiting for a GPU an error."""
+    set_mode = torch.cuda.set_sync_debug_mode if DEVICE == "cuda" else lambda mode: None
+    set_mode("error")
+    try:
+        yield
+    finally:
+        set_mode("default")
+
+
+@contextmanager
 def torch_steps():
     """Choose the device back end without Triton's kernels."""
     with pytest.MonkeyPatch.context() as patch, torch.backends.cudnn.flags(enabled=True, allow_tf32=False):

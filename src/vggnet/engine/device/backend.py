@@ -95,7 +95,7 @@ class DeviceBackend(Backend):
         for (step, output), saved in zip(self._steps(plan), self._parts(plan, tape), strict=True):
             x = step.forward(x, saved if plan.needs_grad else None)
             if output:
-                outputs.append(x)
+                outputs.append(x.detach())  # if it stayed a view, autograd would not let the caller write to it
         return [*outputs, tape]
 
     def _steps(self, plan: Plan) -> list[PlannedStep]:
@@ -129,7 +129,6 @@ class DeviceBackend(Backend):
     @contextmanager
     def _device_context(self) -> Iterator[None]:
         """Make a CUDA device current, since Triton launches there, and turn autocast off, since the type is chosen."""
-        device = self._device
-        index, kind = device.index if device.type == "cuda" else -1, "cpu" if device.type == "meta" else device.type
-        with torch.cuda.device(index), torch.autocast(kind, enabled=False):
+        index = self._device.index if self._device.type == "cuda" else -1
+        with torch.cuda.device(index), torch.autocast(self._device.type, enabled=False):
             yield

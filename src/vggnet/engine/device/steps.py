@@ -315,16 +315,16 @@ def _new_flags(saved: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _pack(flags: Tensor, saved: Tensor) -> None:
-    """Store booleans as bits. Three times, their second half moves into spare bits of the first, a word at a time."""
-    words = flags.view(torch.int32)
-    for shift in (4, 2):
-        first, second = words.chunk(2)
-        words = first.add_(second, alpha=1 << shift)
-    torch.add(*words.chunk(2), alpha=2, out=saved.view(torch.int32))
+    """Store booleans as bits, four at a time. Each eighth of them takes its own bit of every byte."""
+    words = flags.view(torch.int32).view(8, -1).bitwise_left_shift_(_bit_numbers(saved))
+    torch.sum(words, 0, dtype=torch.int32, out=saved.view(torch.int32))
 
 
 def _unpack(saved: Tensor, like: Tensor) -> Tensor:
     """Return the booleans that `_pack` has stored, as maps."""
-    shifts = torch.arange(8, dtype=torch.int32, device=saved.device)[:, None]
-    words = (saved.view(torch.int32) >> shifts).bitwise_and_(LOWEST_BITS)
+    words = (saved.view(torch.int32) >> _bit_numbers(saved)).bitwise_and_(LOWEST_BITS)
     return _as_maps(words.view(-1).view(torch.bool), like.shape)
+
+
+def _bit_numbers(like: Tensor) -> Tensor:
+    return torch.arange(8, dtype=torch.int32, device=like.device)[:, None]

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from math import inf
+from math import inf, prod
 from numbers import Real
 from typing import NamedTuple
 
@@ -102,8 +102,8 @@ class FeatureLoss(nn.Module):
     def _terms(
         self, x: Tensor, target: Tensor | Features, style: Features | None, mask: Tensor | None
     ) -> dict[str, Tensor]:
-        rows = zip(self._objective.value.layers, self._values(x, target, style, mask, by_layer=True), strict=True)
-        return {name or "pixels": self._reduced(values, x) for name, values in rows}
+        values, names = self._values(x, target, style, mask, by_layer=True), self._objective.value.layers
+        return {name or "pixels": self._reduced(values[row], x) for row, name in enumerate(names)}
 
     def _reduced(self, values: Tensor, x: Tensor) -> Tensor:
         if self.reduction != "none":
@@ -113,15 +113,15 @@ class FeatureLoss(nn.Module):
     def _values(
         self, input: Tensor, target: Tensor | Features, style: Features | None, mask: Tensor | None, *, by_layer: bool
     ) -> Tensor:
-        """Return each sample's loss, as (N,) or (layers, N). A slice counts by its share of the sample's mask."""
+        """Return each sample's loss, as (N,) or (layers, N)."""
         operands = self._operands(input, target, style, mask)
         values = self._image_values(operands, compute_dtype(input), by_layer)
-        if input.ndim == 4:
-            return values
-        values = values.unflatten(-1, (len(input), -1))
-        if operands.mask is not None and len(operands.mask) > 1:
-            return (values * normalised(operands.mask.mean((1, 2, 3)).view(len(input), -1), (1,))).mean(-1)
-        return values.mean(-1)
+        if (
+            operands.mask is not None
+        ):  # an image counts by its share of its sample's mask, and so an empty one not at all
+            weights = operands.mask.mean((1, 2, 3)).expand(len(operands.x)).view(len(input), -1)
+            values = values * normalised(weights, (1,)).flatten()
+        return values if input.ndim == 4 else values.unflatten(-1, (len(input), -1)).mean(-1)
 
     def _image_values(self, operands: Operands, dtype: torch.dtype, by_layer: bool) -> Tensor:
         """Return each image's loss, from the engine's one operator if that can give every gradient that is wanted."""
@@ -186,12 +186,8 @@ class FeatureLoss(nn.Module):
         if (mask.ndim, input.ndim) == (4, 5):
             mask = mask[:, :, None]
         shape = (len(input), 1, *input.shape[2:])
-        sides = zip(mask.shape[:-2], shape, strict=False)
-        if (
-            mask.ndim != input.ndim
-            or mask.shape[-2:] != shape[-2:]
-            or not all(has == 1 or has == needs for has, needs in sides)
-        ):
+        broadcasts = all(has in (1, needs) for has, needs in zip(mask.shape, shape, strict=False))
+        if not (broadcasts and mask.ndim == input.ndim and mask.shape[-2:] == shape[-2:]):
             raise VGGError(f"the mask must have the shape {shape}, or be one for all samples, not {actual}")
         if mask.device != input.device:
             raise VGGError(f"the input is on {input.device} and the mask on {mask.device}: move one of them")
@@ -225,11 +221,8 @@ class FeatureLoss(nn.Module):
             raise VGGError(f"{role} must be a float tensor, not {actual}")
         channels = self.net.architecture.in_channels
         takes_images = channels in IMAGE_CHANNELS
-        if (
-            x.ndim not in (4, 5)
-            or x.shape[1] not in (IMAGE_CHANNELS if takes_images else [channels])
-            or 0 in x.shape[:-2]
-        ):
+        allowed = IMAGE_CHANNELS if takes_images else [channels]
+        if x.ndim not in (4, 5) or x.shape[1] not in allowed or not prod(x.shape[:-2]):
             shape = "(N, 3, H, W), or (N, 1, H, W) if grey" if takes_images else f"(N, {channels}, H, W)"
             slices = "; the slices of a video or volume come after the channels" if x.ndim == 5 else ""
             raise VGGError(f"{role} must have the shape {shape}, not {tuple(x.shape)}{slices}")

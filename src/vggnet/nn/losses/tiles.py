@@ -49,9 +49,9 @@ class Tile(NamedTuple):
     def clear_halo(self, maps: Tensor, stride: int) -> None:
         for span, view in ((self.rows, maps), (self.columns, maps.mT)):
             core = span.core(stride, span.start)
-            view[:, :, : core.start] = 0
+            view[:, :, : core.start].zero_()
             if core.stop is not None:
-                view[:, :, core.stop :] = 0
+                view[:, :, core.stop :].zero_()
 
     def place(self, whole_maps: Tensor, stride: int) -> Tensor:
         """Return the core's place in the whole image's maps. Statistics have no positions, and are returned whole."""
