@@ -53,10 +53,8 @@ def _has_kernels(device: torch.device) -> bool:
     with warnings.catch_warnings(action="ignore"):  # PyTorch's own are many lines long
         try:
             torch.ones(1, device=device).cpu()
-        except RuntimeError as error:
-            if not any(cause in str(error) for cause in NO_KERNELS):
-                raise
-            return False
+        except RuntimeError as error:  # any other, such as a full card, is met again where it can be explained
+            return not any(cause in str(error) for cause in NO_KERNELS)
     return True
 
 

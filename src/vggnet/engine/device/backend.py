@@ -108,7 +108,7 @@ class DeviceBackend(Backend):
         for stage, shape in zip(plan.stages, plan.shapes, strict=False):
             filters = partial(self._upload_filters, stage.conv, stage.norm) if stage.conv or stage.norm else None
             fused = self._kernels.step_for(stage, shape, filters) if self._kernels else None
-            steps = [fused] if fused else list(steps_for(stage, shape, filters, upload))
+            steps: list[Step] = [fused] if fused else list(steps_for(stage, shape, filters, upload))
             if convention:  # in the first stage alone
                 preprocess = Preprocess(partial(upload, (convention.mean, convention.std)), self.dtype)
                 steps = fused.after(preprocess, convention) if fused else [preprocess, *steps]

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -42,7 +43,7 @@ class DeviceFilters:
         self._rounded_bias = None if bias is None else bias.to(weight.dtype)
         self._pads_first = conv.padding_mode != "zeros" or conv.extra_padding > 0
         self._sides = (conv.padding, conv.padding + conv.extra_padding) * 2
-        self._window = {"stride": conv.stride, "dilation": conv.dilation, "groups": conv.groups}
+        self._window: dict[str, Any] = {"stride": conv.stride, "dilation": conv.dilation, "groups": conv.groups}
         self._window["padding"] = 0 if self._pads_first else conv.padding
 
     def forward(self, x: Tensor, *, adds_bias: bool = True) -> Tensor:

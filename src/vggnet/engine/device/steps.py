@@ -7,6 +7,7 @@ nothing, a ReLU one bit for each value, and VGG's pool three bits for each windo
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from math import prod
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -227,7 +228,7 @@ class PoolByL2(KeepsInput):
     def __init__(self, pool: L2Pool, shape: Shape, upload: Upload) -> None:
         super().__init__(shape)
         self._pool, self._upload = pool, upload
-        self._window = {"stride": pool.stride, "padding": pool.padding, "groups": shape.channels}
+        self._window: dict[str, Any] = {"stride": pool.stride, "padding": pool.padding, "groups": shape.channels}
 
     def _output(self, x: Tensor) -> Tensor:
         return functional.conv2d(x.square(), self._weight(), **self._window).add_(L2_POOL_EPSILON).sqrt_()
@@ -281,9 +282,10 @@ def _window(pool: Pool | GlobalPool, shape: Shape) -> tuple[list[int], list[int]
     return [pool.kernel] * 2, [pool.stride] * 2, [pool.padding] * 2, pool.round_up
 
 
-def _pairs(x: Tensor, axis: int) -> tuple[Tensor, ...]:
+def _pairs(x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
     """Return the even and the odd rows, or columns."""
-    return x.unflatten(axis, (-1, 2)).unbind(axis + 1)
+    even, odd = torch.unflatten(x, axis, (-1, 2)).unbind(axis + 1)
+    return even, odd
 
 
 def _larger(first: Tensor, second: Tensor, saved: Tensor | None) -> Tensor:

@@ -121,7 +121,7 @@ class FeatureLoss(nn.Module):
         ):  # an image counts by its share of its sample's mask, and so an empty one not at all
             weights = operands.mask.mean((1, 2, 3)).expand(len(operands.x)).view(len(input), -1)
             values = values * normalised(weights, (1,)).flatten()
-        return values if input.ndim == 4 else values.unflatten(-1, (len(input), -1)).mean(-1)
+        return values if input.ndim == 4 else torch.unflatten(values, -1, (len(input), -1)).mean(-1)
 
     def _image_values(self, operands: Operands, dtype: torch.dtype, by_layer: bool) -> Tensor:
         """Return each image's loss, from the engine's one operator if that can give every gradient that is wanted."""

@@ -76,7 +76,7 @@ def fused_terms(
 ) -> Tensor:
     """Do as `fused_loss`, but return `Objective.values`, so that each layer has a gradient of its own."""
     make = partial(FusedLoss, objective.value, dtype, encoded=encoded)
-    values: Tensor = _ByLayer.apply(x, y, mask, make, wants_grad(x))[0]  # type: ignore[no-untyped-call]
+    values: Tensor = _ByLayer.apply(x, y, mask, make, wants_grad(x))[0]
     return values
 
 

@@ -1,7 +1,5 @@
 """The Triton kernels as steps of the back end."""
 
-from typing import Self
-
 import torch
 from torch import Tensor
 
@@ -52,7 +50,7 @@ class FusedStage(Step):
         if epilogue.relu or epilogue.pool:
             self.saved_bytes = aligned(height * width * ((channels + 7) // 8), bits_each=8)
 
-    def after(self, preprocess: Preprocess, convention: Convention) -> list[Preprocess | Self]:
+    def after(self, preprocess: Preprocess, convention: Convention) -> list[Step]:
         """Return the steps for a first stage. A convolution on RGB does the preprocessing in its own kernel."""
         if not self._takes_rgb:
             return [preprocess, self]
