@@ -9,7 +9,7 @@ import torch
 from vggnet.architecture import BranchedConv, Conv, resolve
 from vggnet.errors import VGGError
 from vggnet.nn.init import PAPER_STD
-from vggnet.weights import Convention, Label, Model
+from vggnet.weights import Convention, Label, Model, Task
 
 
 def with_classes(model: Model, count: int | None, labels: tuple[Label, ...]) -> Model:
@@ -34,7 +34,7 @@ def with_classes(model: Model, count: int | None, labels: tuple[Label, ...]) -> 
         elif shape != tensors[key].shape:  # its bias, and any batch norm after it
             is_scale = key.endswith((".weight", ".running_var"))
             tensors[key] = np.full(shape, is_scale, np.float32)
-    return replace(model, architecture=architecture, tensors=tensors, labels=labels)
+    return replace(model, architecture=architecture, tensors=tensors, labels=labels, task=Task())
 
 
 def with_in_channels(model: Model, count: int) -> Model:

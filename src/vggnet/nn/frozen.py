@@ -35,7 +35,7 @@ class Frozen(NetworkBase, FollowsMoves):
         model = fused(model).snapshot()
         check_supported(model.architecture.layers)
         super().__init__(model.architecture, model.convention, model.labels)
-        self.protocol = model.protocol
+        self.protocol, self.task = model.protocol, model.task
         self.training = False
         self._cache = Handle(BackendCache(model, precision))
 
@@ -52,7 +52,7 @@ class Frozen(NetworkBase, FollowsMoves):
         return self
 
     def to_model(self) -> Model:
-        return replace(self._cache.value.model, protocol=self.protocol)
+        return replace(self._cache.value.model, protocol=self.protocol, task=self.task)
 
     def backend(self, device: torch.device, dtype: torch.dtype) -> Backend:
         return backend_for(self._cache.value, device, dtype)

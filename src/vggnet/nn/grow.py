@@ -43,6 +43,7 @@ def grow(net: Network, deeper: Source | Architecture, pictures: Tensor | None = 
     target = resolve(deeper, batch_norm=has_norms)
     grown = create(_deepened(old, target)).to(next(net.parameters())).eval()
     grown.convention, grown.labels, grown.protocol = model.convention, model.labels, model.protocol
+    grown.task = model.task
     grown.checks_range = net.checks_range
     copy_layers(grown, net, old.names)
 

@@ -18,12 +18,15 @@ from vggnet.nn.convert import as_array, to_layer, to_module
 from vggnet.nn.devices import on_device_of
 from vggnet.nn.layers import on_windows, takes_rows
 from vggnet.nn.ops.backends import is_tracing
-from vggnet.weights import Convention, Floats, Label, Model
+from vggnet.weights import Convention, Floats, Label, Model, Task
 from vggnet.weights.model import as_labels
 
 
 class NetworkBase(nn.Module, ABC):
     """The calls of `Network` and `Frozen`. They take (N, C, H, W) images in [0, 1], and do their own preprocessing."""
+
+    task = Task()
+    """What the scores stand for."""
 
     def __init__(self, architecture: Architecture, convention: Convention, labels: tuple[Label, ...]) -> None:
         super().__init__()
@@ -141,7 +144,7 @@ class Network(NetworkBase):
         """Return a network in eval mode that shares the model's memory."""
         with torch.device("meta"):
             net = cls(model.architecture, model.convention, model.labels)
-        net.protocol = model.protocol
+        net.protocol, net.task = model.protocol, model.task
         with torch.inference_mode(False):
             net.load_state_dict({key: torch.from_numpy(tensor) for key, tensor in model.tensors.items()}, assign=True)
         return net.eval()
@@ -153,7 +156,8 @@ class Network(NetworkBase):
         labels = as_labels(self.labels)
         if not (architecture.head and len(labels) == architecture.class_count):  # fc8 may be new
             labels = ()
-        return Model(architecture, as_filters(architecture, tensors), self.convention, labels, self.protocol)
+        task = self.task if labels else Task(self.task.name)
+        return Model(architecture, as_filters(architecture, tensors), self.convention, labels, self.protocol, task)
 
     def _as_it_is_now(self, layer: Layer) -> Layer:
         """Return the layer for the module in this one's place, which the network's owner may have changed."""

@@ -11,8 +11,9 @@ from vggnet.errors import VGGError
 from vggnet.weights import conventions, hub
 from vggnet.weights.formats import detect
 from vggnet.weights.model import Convention, Floats, Label, Model
+from vggnet.weights.task import Task
 
-__all__ = ["Convention", "Floats", "HoldsModel", "Label", "Model", "Source", "open_architecture", "open_model"]
+__all__ = ["Convention", "Floats", "HoldsModel", "Label", "Model", "Source", "Task", "open_architecture", "open_model"]
 
 Source = str | os.PathLike[str]
 

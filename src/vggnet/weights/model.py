@@ -12,6 +12,7 @@ from vggnet.architecture import Architecture, Layer
 from vggnet.errors import VGGError
 from vggnet.images.protocols import Protocol
 from vggnet.weights.snapshot import Snapshot
+from vggnet.weights.task import CLASSIFY, Task
 
 Floats = NDArray[np.float32]
 NORM_ROLES = "weight", "bias", "running_mean", "running_var"
@@ -80,6 +81,7 @@ class Model:
     """One for each class, or none if the classes have no names."""
     protocol: Protocol | None = None
     """How the model is meant to be tested on images, if not by a centre crop."""
+    task: Task = CLASSIFY
 
     def __post_init__(self) -> None:
         if not isinstance(self.tensors, Snapshot):  # which was made from a checked model, and copies what is read
@@ -115,4 +117,4 @@ class Model:
         """Return a part of the model, without labels. Layers that hold no tensors may be replaced by others."""
         architecture = self.architecture.with_layers(layers)
         tensors = {key: self.tensors[key] for key in architecture.tensor_shapes}
-        return replace(self, architecture=architecture, tensors=tensors, labels=())
+        return replace(self, architecture=architecture, tensors=tensors, labels=(), task=CLASSIFY)

@@ -11,9 +11,10 @@ from vggnet.errors import VGGError
 from vggnet.images.protocols import Protocol
 from vggnet.weights.formats.tensor_file import write_tensors
 from vggnet.weights.model import Convention, Floats, Label, Model
+from vggnet.weights.task import Task
 
 METADATA_KEY = "vggnet"
-VERSION = 4
+VERSION = 5
 
 
 def write(model: Model, path: Path) -> None:
@@ -27,12 +28,16 @@ def write(model: Model, path: Path) -> None:
     }
     if model.protocol and model.protocol.inferred:  # outside the protocol, where version 1's readers pass over it
         description["inferred_protocol"] = True
+    if model.task != Task():
+        description["task"] = {"name": model.task.name, "thresholds": dict(model.task.thresholds)}
     write_tensors(path, model.tensors, {METADATA_KEY: json.dumps(description)})
 
 
 def _version(model: Model) -> int:
     """Return the first version that can hold the model, so that older releases read all that they can."""
     architecture = model.architecture
+    if model.task != Task():
+        return 5
     if architecture.image_width or any(map(is_oblong, architecture.layers)):
         return 4
     if architecture.in_channels != 3 or any(
@@ -55,12 +60,14 @@ def from_tensors(tensors: Mapping[str, Floats], metadata: Mapping[str, str]) -> 
             raise VGGError(f"it has format version {description['version']}: upgrade vggnet to read it")
         protocol = description.get("protocol")
         inferred = description.get("inferred_protocol", False)
+        task = description.get("task")
         return Model(
             Architecture.from_data(description["architecture"]),
             tensors,
             Convention(**{field: tuple(values) for field, values in description["convention"].items()}),
             tuple(Label(name, tuple(aliases)) for name, *aliases in description["labels"]),
             protocol and Protocol(**protocol | {"scales": tuple(protocol["scales"])}, inferred=inferred),
+            Task(task["name"], tuple(task["thresholds"].items())) if task else Task(),
         )
     except VGGError:
         raise
