@@ -11,30 +11,46 @@ import numpy as np
 
 from vggnet.datasets.dataset import Annotation, Dataset, Example, with_training_rest
 from vggnet.datasets.image_index import ImageIndex
-from vggnet.datasets.labels import class_names, spelling_notes
+from vggnet.datasets.labels import ONE_OR_SEVERAL, class_names, spelling_notes
 from vggnet.datasets.split_rules import most_held_out, named_split
 from vggnet.errors import VGGError
 from vggnet.images.boxes import Box, Size, area
+from vggnet.utils.text import count_and_examples, in_natural_order
 
 
 class LabelRecord(NamedTuple):
-    """One label of one image, as a file states it."""
+    """One label of one image, or else its `targets`, as a file states it."""
 
     file: Path
     names: Sequence[str]
     """What the image may be called, the likeliest first."""
-    label: str
-    box: Box | None
-    size: Size | None
-    line: int | None = None
+    label: str = ""
+    box: Box | None = None
+    size: Size | None = None
+    line: int = 0
     split: str | None = None
     """The split that its row states."""
     fault: str = ""
     """Why its box cannot be read."""
+    targets: Mapping[str, float] | None = None
+    """Its numbers, or its labels if it may have several. It is empty for an image that is said to have no object."""
+    group: str | None = None
+    """Its cell in the column of groups, if the user has named one."""
 
     @property
     def location(self) -> str:
         return f"{self.file}, line {self.line}" if self.line else str(self.file)
+
+
+class FileLabels(NamedTuple):
+    """What files of labels say."""
+
+    records: Sequence[LabelRecord]
+    target_names: Sequence[str] = ()
+    """The headings of the columns that the records' targets come from, if each has its own."""
+
+
+type RecordsByImage = Mapping[Path, list[LabelRecord]]
 
 
 def parse_pixels(value: object, name: str) -> float:
@@ -57,20 +73,44 @@ def parse_size(width: object, height: object) -> Size | None:
 
 
 def build_dataset(
-    records: Iterable[LabelRecord], index: ImageIndex, by_file: Mapping[Path, str | None], listed: Mapping[Path, str]
+    labels: FileLabels,
+    index: ImageIndex,
+    by_file: Mapping[Path, str | None],
+    listed: Mapping[Path, str],
+    task: str | None,
 ) -> Dataset:
-    """Return the data set that the records describe. An image with a box that cannot be read keeps only its label.
+    """Return the data set that the records describe.
 
     `by_file` has the split in the path of each record's file, and `listed` those in lists of images or of such files.
     """
-    by_image: dict[Path, list[LabelRecord]] = defaultdict(list)
+    has_targets = task in ("multi-label", "regress")
+    records = [record for record in labels.records if has_targets or record.targets is None]
+    by_image: dict[Path, list[LabelRecord]] = {path: [] for path in index.paths}
     absent: dict[str, None] = {}
     for record, path in _match_images(records, index, by_file):
         if path:
             by_image[path].append(record)
         else:
             absent[record.names[-1]] = None
-    matched = [record for group in by_image.values() for record in group]
+    if task == "regress":
+        dataset = _with_numbers(by_image, labels.target_names)
+    else:
+        dataset = _with_tags(by_image, labels.target_names) if has_targets else _with_classes(by_image)
+    labelled = {example.path for example in dataset.examples}
+    # Tags and numbers cannot tell a class's folder from a split's.
+    examples = [example._replace(label="") for example in dataset.examples] if has_targets else dataset.examples
+    dataset = dataset._replace(
+        unlabelled=[path for path in index.paths if path not in labelled],
+        absent=list(absent),
+        splits=_image_splits(examples, by_image, index, by_file, listed),
+        groups=_groups({path: by_image[path] for path, _ in examples}),
+    )
+    return with_training_rest(dataset)
+
+
+def _with_classes(by_image: RecordsByImage) -> Dataset:
+    """Return each image's class and boxes. An image with a box that cannot be read keeps only its label."""
+    matched = [record for records in by_image.values() for record in records]
     labels = [record.label for record in matched]
     names = class_names(labels)
     faulty = [(record.file, fault) for record in matched if (fault := _fault(record, names))]
@@ -78,20 +118,70 @@ def build_dataset(
     if in_fractions := bool(boxed) and all(max(record.box or ()) <= 2 for record in boxed):
         faulty.append((boxed[0].file, "the boxes are fractions of their images; give them in pixels"))
 
-    examples, annotations, unlabelled = [], {}, []
-    for path in index.paths:
-        group = [record._replace(label=names[record.label]) for record in by_image[path] if record.label in names]
-        is_sound = not in_fractions and not any(_fault(record, names) for record in by_image[path])
-        if not group:
-            unlabelled.append(path)
-        elif is_sound and (annotation := _annotation(group)):
+    examples, annotations = [], {}
+    for path, records in by_image.items():
+        named = [record._replace(label=names[record.label]) for record in records if record.label in names]
+        is_sound = not in_fractions and not any(_fault(record, names) for record in records)
+        if is_sound and (annotation := _annotation(named)):
             annotations[path] = annotation
             examples.append(Example(path, annotation.labels[0]))
-        else:
-            examples.append(Example(path, _only_label(group)))
-    splits = _image_splits(examples, by_image, index, by_file, listed)
-    notes = spelling_notes(labels, names)
-    return with_training_rest(Dataset(examples, unlabelled, list(absent), annotations, faulty, splits, notes))
+        elif named:
+            examples.append(Example(path, _only_label(named)))
+    return Dataset(examples, [], annotations=annotations, faulty=faulty, notes=spelling_notes(labels, names))
+
+
+def _with_tags(by_image: RecordsByImage, headings: Sequence[str]) -> Dataset:
+    """Return the labels that are present in each image, in any of its rows or boxes."""
+    stated = {
+        path: [tag for record in records for tag in ([record.label] if record.targets is None else record.targets)]
+        for path, records in by_image.items()
+        if records
+    }
+    tags = [*headings, *(tag for image_tags in stated.values() for tag in image_tags)]
+    names = class_names(tags, are_folders=bool(headings))  # people choose headings too
+    target_names = dict.fromkeys([*(names[heading] for heading in headings), *in_natural_order(set(names.values()))])
+    order = {name: position for position, name in enumerate(target_names)}
+    targets = {
+        path: dict.fromkeys(sorted((names[tag] for tag in image_tags), key=order.__getitem__), 1.0)
+        for path, image_tags in stated.items()
+        if all(tag in names for tag in image_tags)
+    }
+    notes = spelling_notes(tags, names)
+    if negatives := [path.name for path, present in targets.items() if not present]:
+        notes.append(f"images read as having none of the labels: {count_and_examples(negatives)}")
+    examples = [Example(path, "|".join(present)) for path, present in targets.items()]
+    return Dataset(examples, [], notes=notes, targets=targets, target_names=list(order))
+
+
+def _with_numbers(by_image: RecordsByImage, headings: Sequence[str]) -> Dataset:
+    """Return each image's numbers. Rows that disagree about an image are refused."""
+    targets: dict[Path, Mapping[str, float]] = {}
+    for path, records in by_image.items():
+        for record in records:
+            if not record.targets:
+                continue
+            if missing := [heading for heading in headings if heading not in record.targets]:
+                raise VGGError(f"{record.file} has no column {missing[0]!r}, as other tables do: head them alike")
+            if targets.setdefault(path, record.targets) != record.targets:
+                raise VGGError(
+                    f"{record.location}: {record.names[-1]} has other numbers in {records[0].location}; keep one row"
+                )
+    examples = [Example(path, ", ".join(f"{value:g}" for value in row.values())) for path, row in targets.items()]
+    return Dataset(examples, [], targets=targets, target_names=headings)
+
+
+def _groups(by_image: RecordsByImage) -> dict[Path, str]:
+    """Return each image's group, if the records have groups. An image with none, or with two, is refused."""
+    names = class_names(record.group for records in by_image.values() for record in records if record.group)
+    groups = {}
+    for path, records in by_image.items():
+        if records[0].group is not None:
+            stated = sorted({names[record.group] for record in records if record.group in names})
+            if len(stated) != 1:
+                fault = f"is in two groups, {stated[0]!r} and {stated[1]!r}" if stated else "has no group"
+                raise VGGError(f"{records[-1].location}: {path.name} {fault}; give each image exactly one")
+            groups[path] = stated[0]
+    return groups
 
 
 def _match_images(
@@ -127,7 +217,7 @@ def _fault(record: LabelRecord, names: Mapping[str, str]) -> str:
 
 def _image_splits(
     examples: list[Example],
-    by_image: Mapping[Path, list[LabelRecord]],
+    by_image: RecordsByImage,
     index: ImageIndex,
     by_file: Mapping[Path, str | None],
     listed: Mapping[Path, str],
@@ -189,5 +279,5 @@ def _only_label(records: list[LabelRecord]) -> str:
     for record in records:
         if record.label != first.label and not (record.box or record.fault):
             both = f"{record.label!r}, but {first.label!r} on line {first.line}"
-            raise VGGError(f"{record.location}: {record.names[-1]} is {both}; keep one")
+            raise VGGError(f"{record.location}: {record.names[-1]} is {both}; {ONE_OR_SEVERAL}")
     return first.label

@@ -65,6 +65,15 @@ class Dataset(NamedTuple):
     """What the user should know about how the labels were read."""
     others: Sequence[Path] = ()
     """Among class folders, the files that are not images and the folders that have none."""
+    targets: Mapping[Path, Mapping[str, float]] = MappingProxyType({})
+    """For several labels, 1.0 for each that an example has. For regression, its numbers by heading. Else empty.
+
+    An example's own label then only shows these as text.
+    """
+    target_names: Sequence[str] = ()
+    """All the labels or headings in `targets`, in the order of a new model's outputs."""
+    groups: Mapping[Path, str] = MappingProxyType({})
+    """Each example's patient, part or other group, if a column of groups was named."""
 
     def of_split(self, split: str | None) -> list[Example]:
         """Return the examples of a split, or with None those that have none."""

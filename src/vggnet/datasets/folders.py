@@ -7,6 +7,8 @@ from vggnet.errors import VGGError
 from vggnet.images.discovery import is_image, select_images, walk
 
 MAX_LABEL_FILE_BYTES = 1_000_000_000
+SNIFFED_BYTES = 100_000
+"""How much of a file is searched for signs of its format."""
 
 RECIPE = "recipe.toml"
 """The file that marks a training run's folder."""

@@ -2,21 +2,23 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 
 from defusedxml import DefusedXmlException, ElementTree
 
-from vggnet.datasets.annotations import LabelRecord, build_dataset, parse_pixels, parse_size
+from vggnet.datasets.annotations import FileLabels, LabelRecord, build_dataset, parse_pixels, parse_size
+from vggnet.datasets.columns import Reading, table_labels
 from vggnet.datasets.dataset import Dataset
-from vggnet.datasets.folders import data_files, read_bytes
+from vggnet.datasets.folders import SNIFFED_BYTES, data_files, read_bytes
 from vggnet.datasets.image_index import ImageIndex
 from vggnet.datasets.split_rules import last_split, listed_splits, mentioned_split
-from vggnet.datasets.tables import table_records
-from vggnet.errors import VGGError
+from vggnet.datasets.tables import names_images
+from vggnet.errors import VGGError, check_choice
 from vggnet.images.boxes import Box
 from vggnet.utils.text import count_and_examples
+from vggnet.weights.task import TASKS
 
 BOX_PATTERNS = {
     ".xml": re.compile(rb"<annotation[\s>]"),
@@ -27,21 +29,35 @@ BOX_PATTERNS = {
     ),
 }
 """What shows that a file has boxes, by its suffix, in order of preference."""
-SNIFFED_BYTES = 100_000
+ROBOFLOW_TABLE = "_classes.csv"
 
 
-def from_labels(folder: Path, source: Path, *, as_classes: bool = False) -> Dataset:
+def from_labels(
+    folder: Path,
+    source: Path,
+    *,
+    task: str | None = None,
+    label_column: str | Sequence[str] | None = None,
+    group_column: str | None = None,
+) -> Dataset:
     """Return the images in `folder` with their labels from `source`, a file of labels or a folder of such files.
 
-    With `as_classes`, even the cells of a column headed `tags` are classes.
+    Under the tasks `multi-label` and `regress` the result has `targets`. Under `classify`, even the cells of a column
+    headed `tags` are classes. `label_column` has the headings of the labels' columns, in a list or between commas, and
+    `group_column` that of the images' `groups`.
     """
+    reading = Reading(task and check_choice("task", task, TASKS), label_column, group_column)
     index = ImageIndex(folder)
     if not source.is_dir():
-        return _read([source], source.parent, index, listed_splits(index), as_classes=as_classes)
-    if files := _box_files(source, index):
+        return _read([source], source.parent, index, listed_splits(index), reading)
+    if not reading.needs_table and (files := _box_files(source, index)):
         listed = listed_splits(index, files, source) or _splits_of_other_formats(source, files, index)
-        return _read(files, source, index, listed)
+        return _read(files, source, index, listed, reading)
+    if files := _tables(source, index, reading):
+        return _read(files, source, index, listed_splits(index, (), source), reading)
     where = source if folder == source else f"{source} for {folder}"
+    if reading.needs_table or reading.task == "multi-label":
+        raise VGGError(f"there is no CSV file that names the images in {where}: give a table with --labels")
     raise VGGError(
         f"there are no VOC XML, COCO JSON or CSV files with boxes in {where}: "
         "give one with --labels, or export your boxes in one of those formats"
@@ -55,14 +71,33 @@ def has_boxes(folder: Path) -> bool:
 
 def _box_files(folder: Path, index: ImageIndex) -> list[Path]:
     """Return the files of boxes in the first format that there is, since a set often comes in several."""
-    wanted = index.split if index.folder != folder else None
     for suffix in BOX_PATTERNS:
-        files = [file for file in _sniff(folder, suffix) if not wanted or _file_split(file, folder) in (None, wanted)]
-        if suffix != ".xml" and len({(file.parent, _file_split(file, folder)) for file in files}) < len(files):
-            raise VGGError(f"choose with --labels from the files with boxes: {count_and_examples(files)}")
-        if files:
-            return files
+        if files := _of_wanted_split(_sniff(folder, suffix), folder, index):
+            return files if suffix == ".xml" else _one_for_each_split(files, folder, "files with boxes")
     return []
+
+
+def _tables(folder: Path, index: ImageIndex, reading: Reading) -> list[Path]:
+    """Return Roboflow's table in each split or, for labels that class folders cannot hold, any that name the images."""
+    files = _of_wanted_split(chain(data_files(folder, ".csv"), data_files(folder, ".tsv")), folder, index)
+    if named := [file for file in files if file.name == ROBOFLOW_TABLE]:
+        return named
+    if not reading.needs_table and reading.task != "multi-label":
+        return []
+    return _one_for_each_split([file for file in files if names_images(file, index)], folder, "tables")
+
+
+def _of_wanted_split(files: Iterable[Path], folder: Path, index: ImageIndex) -> list[Path]:
+    """Return the files below `folder`, less those of other splits if the images are one split of it."""
+    wanted = index.split if index.folder != folder else None
+    return [file for file in files if not wanted or _file_split(file, folder) in (None, wanted)]
+
+
+def _one_for_each_split(files: list[Path], folder: Path, kind: str) -> list[Path]:
+    """Return the files, or raise `VGGError` if two in one place may be versions of each other."""
+    if len({(file.parent, _file_split(file, folder)) for file in files}) < len(files):
+        raise VGGError(f"choose with --labels from the {kind}: {count_and_examples(files)}")
+    return files
 
 
 def _splits_of_other_formats(folder: Path, used: list[Path], index: ImageIndex) -> Mapping[Path, str]:
@@ -73,7 +108,7 @@ def _splits_of_other_formats(folder: Path, used: list[Path], index: ImageIndex) 
     for suffix in (".json", ".csv"):
         files = [file for file in _sniff(folder, suffix) if _file_split(file, folder)]
         if any(_file_split(file, folder) != "train" for file in files):
-            return _read(files, folder, index, {}).splits
+            return _read(files, folder, index, {}, Reading()).splits
     return {}
 
 
@@ -101,25 +136,28 @@ def _file_split(file: Path, root: Path) -> str | None:
     return in_name or last_split(file.parent.relative_to(root).parts)
 
 
-def _read(
-    files: list[Path], root: Path, index: ImageIndex, listed: Mapping[Path, str], *, as_classes: bool = False
-) -> Dataset:
+def _read(files: list[Path], root: Path, index: ImageIndex, listed: Mapping[Path, str], reading: Reading) -> Dataset:
     """Read files of labels below `root`, each by its suffix. `listed` has the splits from lists."""
     faulty: list[tuple[Path, str]] = []
 
-    def records(file: Path) -> Iterable[LabelRecord]:
+    def labels_in(file: Path) -> FileLabels:
+        if file.suffix.lower() not in (".json", ".xml"):
+            return table_labels(file, index, reading)
+        if reading.needs_table:
+            raise VGGError(f"{file} has no columns of numbers, labels or groups to choose: give a table with --labels")
         if file.suffix.lower() == ".json":
-            return _coco_records(file)
-        if file.suffix.lower() != ".xml":
-            return table_records(file, index, as_classes=as_classes)
+            return FileLabels(list(_coco_records(file)))
         try:
-            return _voc_records(file, root)
+            return FileLabels(_voc_records(file, root))
         except VGGError as error:  # which costs only one image
             faulty.append((file, str(error)))
-            return ()
+            return FileLabels([])
 
+    parts = list(map(labels_in, files))
+    records = [record for part in parts for record in part.records]
+    target_names = list(dict.fromkeys(name for part in parts for name in part.target_names))
     splits = {file: _file_split(file, root) for file in files}
-    dataset = build_dataset(chain.from_iterable(map(records, files)), index, splits, listed)
+    dataset = build_dataset(FileLabels(records, target_names), index, splits, listed, reading.task)
     return dataset._replace(faulty=[*faulty, *dataset.faulty])
 
 
@@ -140,17 +178,20 @@ def _voc_records(file: Path, folder: Path) -> list[LabelRecord]:
     suffixes = Path(stated_name).suffix, ""  # the extension tells a photo from its mask
     names = [*("/".join(parts[start:]) + suffix for suffix in suffixes for start in range(len(parts))), stated_name]
     size = parse_size(root.findtext("size/width"), root.findtext("size/height"))
+    if root.tag != "annotation":
+        return []
+    names = list(filter(None, names))
     records = []
-    for element in root.iterfind("object") if root.tag == "annotation" else ():
+    for element in root.iterfind("object"):
         if not (label := element.findtext("name", "").strip()):
             raise VGGError("an object has no name")
         box = Box(*(parse_pixels(element.findtext(f"bndbox/{edge}"), edge) for edge in Box._fields))
-        records.append(LabelRecord(file, list(filter(None, names)), label, box, size))
-    return records
+        records.append(LabelRecord(file, names, label, box, size))
+    return records or [LabelRecord(file, names, targets={})]
 
 
 def _coco_records(file: Path) -> Iterator[LabelRecord]:
-    """Yield the objects in COCO's JSON. A crowd is not an object, and is left out."""
+    """Yield the objects in COCO's JSON. A crowd has no box, and only shows that its label is present."""
     content = read_bytes(file)
     location = "the file"
     try:
@@ -167,6 +208,13 @@ def _coco_records(file: Path) -> Iterator[LabelRecord]:
                 box = Box(left, top, left + width, top + height)
                 size = parse_size(image.get("width"), image.get("height"))
                 yield LabelRecord(file, [str(image["file_name"])], labels[annotation["category_id"]], box, size)
+            else:
+                crowded = [str(images[annotation["image_id"]]["file_name"])]
+                yield LabelRecord(file, crowded, targets={labels[annotation["category_id"]]: 1.0})
+        location = "an image"
+        annotated = {annotation["image_id"] for annotation in data["annotations"]}
+        for key in images.keys() - annotated if annotated else ():
+            yield LabelRecord(file, [str(images[key]["file_name"])], targets={})
     except KeyError as error:
         raise VGGError(f"{file} is not in COCO's format: {location} needs {error}, which is missing") from error
     except (ValueError, TypeError, AttributeError, RecursionError) as error:

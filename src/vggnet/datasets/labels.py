@@ -21,6 +21,8 @@ MISSING = frozenset(
 UNLABELLED = "unlabelled", "unlabeled"
 """Those of `MISSING` that are no class even as a folder's name."""
 TASK_ADVICE = "if each distinct label is one class, add --task classify"
+TAGS_ADVICE = f"to learn each tag, add --task multi-label, or {TASK_ADVICE}"
+ONE_OR_SEVERAL = "keep one or, if an image may have several labels, add --task multi-label"
 MAX_LISTED_CLASSES = 20
 NUMBER = re.compile(r"[-+]?(\d{1,30}|\d{0,30}[.,]\d{1,30})(e[-+]\d\d?)?", re.IGNORECASE)
 MIN_ALPHABET_LETTERS = 4
@@ -129,14 +131,11 @@ def check_cells(labels: Iterable[str], table: Path) -> None:
         raise VGGError(f"{table}: 'None' may be a class or mean no label; empty those cells or, {TASK_ADVICE}")
     if value := _measurement(counts):
         raise VGGError(
-            f"{table}: labels such as {value!r} look like measurements, and training needs classes; "
-            f"group them into classes or, {TASK_ADVICE}"
+            f"{table}: labels such as {value!r} look like measurements; "
+            f"to predict numbers, add --task regress, or {TASK_ADVICE}"
         )
     if tags := _tag_list(counts):
-        raise VGGError(
-            f"{table}: labels such as {tags!r} look like lists of tags, and an image can have only one class; "
-            f"keep one tag or, {TASK_ADVICE}"
-        )
+        raise VGGError(f"{table}: labels such as {tags!r} look like lists of tags; {TAGS_ADVICE}")
 
 
 def _measurement(counts: Counter[str]) -> str | None:

@@ -111,6 +111,13 @@ def row_splits(table: Path, columns: Mapping[str, Column], lines: Collection[int
     return splits or _flagged_splits(table, columns, lines) or _marked_splits(columns, lines)
 
 
+def is_split_column(heading: str, column: Column) -> bool:
+    """Return whether a column divides the images. A flag headed `train` that is seldom set marks the vehicle."""
+    if heading.lower() == "train" and 2 * sum(FLAGS.get(cell.lower(), False) for cell in column.values()) < len(column):
+        return False
+    return _has_split_heading(heading, column) or _has_split_values(heading, column) or bool(_flag_for(heading, column))
+
+
 def plain_heading(heading: str) -> str:
     """Return a column's heading in lower case, with only its letters and digits."""
     return re.sub(r"[\W_]", "", heading.lower())
@@ -134,12 +141,17 @@ def _has_split_values(heading: str, column: Column) -> bool:
     return splits == {"train"} and len(values) <= 3 and all(map(mentioned_split, values))
 
 
+def _flag_for(heading: str, column: Column) -> str | None:
+    """Return the split that a true-or-false column such as `is_valid` marks."""
+    split = named_split(" ".join(word for word in words(heading) if word not in ("is", "in", "for", "use")))
+    return split if column and all(cell.lower() in FLAGS for cell in column.values()) else None
+
+
 def _flagged_splits(table: Path, columns: Mapping[str, Column], lines: Collection[int]) -> dict[int, str]:
     """Return the lines' splits from true-or-false columns. Unflagged lines get the split that has no column."""
     flagged: dict[str, set[int]] = {}
     for heading, column in columns.items():
-        split = named_split(" ".join(word for word in words(heading) if word not in ("is", "in", "for", "use")))
-        if split and column and all(cell.lower() in FLAGS for cell in column.values()):
+        if split := _flag_for(heading, column):
             flagged[split] = {line for line, cell in column.items() if FLAGS[cell.lower()]}
             if "valid" in words(heading) and len(lines) / 2 < len(flagged[split]) < len(lines):
                 raise VGGError(

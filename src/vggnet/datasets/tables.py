@@ -1,4 +1,4 @@
-"""Reads a table of file names, labels and perhaps boxes: any CSV, or Kaggle's LOC_val_solution.csv.
+"""Splits a table into rows, and finds its column of file names and its headings.
 
 The separator and the column of names are whichever name the most images, so title rows, empty rows, extra columns
 and their order do not matter.
@@ -8,34 +8,24 @@ import csv
 import io
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from vggnet.datasets.annotations import LabelRecord, parse_pixels, parse_size
-from vggnet.datasets.folders import read_text
+from vggnet.datasets.folders import SNIFFED_BYTES, read_bytes, read_text
 from vggnet.datasets.image_index import ImageIndex
-from vggnet.datasets.labels import TASK_ADVICE, is_missing
-from vggnet.datasets.split_rules import plain_heading, row_splits
+from vggnet.datasets.labels import NUMBER, is_missing
+from vggnet.datasets.split_rules import FLAGS, Column, plain_heading
 from vggnet.errors import VGGError
-from vggnet.images.boxes import Box, Size
 from vggnet.images.discovery import is_image_name
+from vggnet.utils.text import first_few
 
 SEPARATORS = ",;\t|"
 LABEL_HEADINGS = (
     *("label", "labels", "labelname", "class", "classname", "category"),
-    *("synset", "wnid", "target", "predictionstring"),
+    *("synset", "wnid", "target", "predictionstring", "tags", "tag", "classes", "categories"),
 )
-EDGE_HEADINGS: list[tuple[str, ...]] = [Box._fields, ("x1", "y1", "x2", "y2"), ("left", "top", "right", "bottom")]
-SIDE_HEADINGS: list[tuple[str, ...]] = [
-    (*corner, *sides)
-    for corner in (("xmin", "ymin"), ("left", "top"), ("bboxx", "bboxy"), ("x", "y"))
-    for sides in (("bboxwidth", "bboxheight"), ("w", "h"), ("width", "height"))
-]
-BOX_HEADINGS = EDGE_HEADINGS + SIDE_HEADINGS
-SIZE_HEADINGS = ("imagewidth", "imageheight"), ("width", "height")
-PIXEL_HEADINGS = {heading for headings in BOX_HEADINGS for heading in headings}
-BOXED_LABEL = r"(\S+)((?:\s+-?\d+(?:\.\d*)?){4})(?:\s+|$)"
+MAX_LISTED_HEADINGS = 12
 
 
 class Row(NamedTuple):
@@ -59,64 +49,62 @@ class NameColumn(NamedTuple):
         return len(set(self.names.values()))
 
 
-def table_records(table: Path, index: ImageIndex, *, as_classes: bool) -> Iterator[LabelRecord]:
-    """Yield a record for each label in a table. With `as_classes`, no cell is taken for a list of tags."""
-    all_rows, name_column = _rows_and_name_column(read_text(table), index, table)
-    rows, label_column, headings = _body_and_columns(all_rows, name_column, index, table)
-    if not as_classes:
-        _check_single_tags(table, all_rows, label_column)
-    rows = [row for row in rows if label_column in row.cells or index.find(row.cells[name_column])]  # not totals
-    splits = _splits(table, [row for row in rows if index.find(row.cells[name_column])], label_column, headings)
-    columns = {plain_heading(heading): column for heading, column in headings.items()}
-    has_boxes = any(columns.keys() >= set(edges) for edges in BOX_HEADINGS)
-    groups_thousands = has_boxes and _may_group_thousands(rows, columns)
-    for line, cells in rows:
-        try:
-            if groups_thousands and (dotted := _dotted_pixels(cells, columns)):
-                raise VGGError(f"{dotted[0]} may be a fraction or over a thousand: write thousands without a separator")
-            box, size = _box_and_size({heading: cells.get(column) for heading, column in columns.items()})
-            fault = ""
-        except VGGError as error:
-            box = size = None
-            fault = f"on line {line}, {error}"
-        if box and label_column not in cells:
-            raise VGGError(f"{table}, line {line}: the box has no label")
-        for label, cell_box in _labels_in(cells.get(label_column, "")):
-            yield LabelRecord(table, [cells[name_column]], label, cell_box or box, size, line, splits.get(line), fault)
+class Table(NamedTuple):
+    """The rows of a table below its headings. Each has a cell in the column of names."""
+
+    file: Path
+    separator: str
+    name_column: int
+    headings: dict[int, str]
+    """By column, apart from that of the names."""
+    rows: list[Row]
+    found: list[Row]
+    """The rows whose images are there, as opposed to totals, footnotes and other folders' images."""
+
+    def cells(self, column: int) -> Column:
+        """Return a column's cells that have a value, by line, in the rows whose images are there."""
+        return {line: cells[column] for line, cells in self.found if column in cells and not is_missing(cells[column])}
+
+    def headed(self, heading: str) -> int:
+        """Return the column with this heading, preferring its exact spelling, or raise `VGGError`."""
+        matches = [column for column, text in self.headings.items() if text == heading.strip()] or [
+            column for column, text in self.headings.items() if plain_heading(text) == plain_heading(heading)
+        ]
+        if len(matches) > 1:
+            raise VGGError(f"{self.file} has {len(matches)} columns headed {heading!r}: rename all but one")
+        if not matches:
+            others = f"beside the file names it has {self.listed(self.headings)}" if self.headings else "add headings"
+            raise VGGError(f"{self.file} has no column {heading!r}: {others}")
+        return matches[0]
+
+    def listed(self, columns: Collection[int]) -> str:
+        """Return the headings of these columns, for a message."""
+        names = [repr(self.headings[column]) if column in self.headings else "one unnamed" for column in columns]
+        return first_few(names, MAX_LISTED_HEADINGS)
 
 
-def _check_single_tags(table: Path, rows: list[Row], label_column: int) -> None:
-    """Refuse lists under the heading `tags`, where a space or a comma separates tags."""
-    cells = [(row.line, row.cells[label_column]) for row in rows if label_column in row.cells]
-    if cells and cells[0][1].lower() == "tags":
-        for line, cell in cells:
-            if re.search(r"[\s,;|]", cell):
-                raise VGGError(
-                    f"{table}, line {line}: {cell!r} is a list of tags, and an image can have only one class; "
-                    f"keep one tag or, {TASK_ADVICE}"
-                )
+def read_table(file: Path, index: ImageIndex, wanted: Sequence[str] = ()) -> Table:
+    """Return a table's rows and headings. `wanted` are headings that the user has named, so they head no file names."""
+    text = read_text(file)
+    plain = set(map(plain_heading, wanted)) - {""}
+    separator, name_column, _ = _name_column(text, index, file, plain)
+    rows = [row for row in _rows(text, separator, file, strict=True) if row.cells]
+    first = next(i for i, row in enumerate(rows) if index.find(row.cells.get(name_column, "")))
+    if heading := _known_heading(rows[: first + 1], name_column, plain):
+        body = [row for row in rows if row.line > heading.line]
+    else:
+        heading = _likeliest_heading(rows[:first], rows[first], name_column)
+        body = [row for i, row in enumerate(rows) if i >= first or is_image_name(row.cells.get(name_column, ""))]
+    body = [row for row in body if name_column in row.cells and row.cells != heading.cells]
+    headings = {column: cell for column, cell in heading.cells.items() if column != name_column}
+    found = [row for row in body if index.find(row.cells[name_column])]
+    return Table(file, separator, name_column, headings, body, found)
 
 
-def _dotted_pixels(cells: Mapping[int, str], columns: Mapping[str, int]) -> list[str]:
-    """Return a row's box coordinates that have a point in them."""
-    return [cells[i] for heading, i in columns.items() if heading in PIXEL_HEADINGS and "." in cells.get(i, "")]
-
-
-def _may_group_thousands(rows: list[Row], columns: Mapping[str, int]) -> bool:
-    """Return whether the only points among the boxes' numbers are those of 1.200 and its like."""
-    dotted = (cell for row in rows for cell in _dotted_pixels(row.cells, columns))
-    return all(re.fullmatch(r"[1-9]\.\d{3}(,\d+)?", cell) for cell in dotted)
-
-
-def _splits(table: Path, rows: list[Row], label_column: int, headings: Mapping[str, int]) -> dict[int, str]:
-    """Return the rows' splits, by line. A column that is headed by a class, as train may be, is about that class."""
-    classes = {row.cells.get(label_column, "").lower() for row in rows}
-    columns = {
-        heading: {line: cells[column] for line, cells in rows if column in cells and not is_missing(cells[column])}
-        for heading, column in headings.items()
-        if column != label_column and heading.lower() not in classes
-    }
-    return row_splits(table, columns, [row.line for row in rows])
+def names_images(file: Path, index: ImageIndex) -> bool:
+    """Return whether a table has the name of any image in its first part."""
+    text = read_bytes(file)[:SNIFFED_BYTES].replace(b"\0", b"").decode(errors="replace")
+    return any(index.find(cell.strip(' "\r\ufeff')) for cell in re.split(f"[{SEPARATORS}\n]", text))
 
 
 def _rows(text: str, separator: str, table: Path, *, strict: bool) -> list[Row]:
@@ -133,16 +121,20 @@ def _rows(text: str, separator: str, table: Path, *, strict: bool) -> list[Row]:
     return rows
 
 
-def _rows_and_name_column(text: str, index: ImageIndex, table: Path) -> tuple[list[Row], int]:
-    """Return the rows that have a name, and the column of names, by the separator that names the most images."""
+def _name_column(text: str, index: ImageIndex, table: Path, wanted: Collection[str]) -> NameColumn:
+    """Return the separator and the column that name the most images."""
     candidates = []
     for separator in filter(text.__contains__, SEPARATORS):
         columns: dict[int, dict[int, str]] = defaultdict(dict)
+        taken = set()
         for line, cells in _rows(text, separator, table, strict=False):
+            if not columns:
+                taken |= {column for column, cell in cells.items() if plain_heading(cell) in wanted}
             for column, cell in cells.items():
                 if index.find(cell):
                     columns[column][line] = cell
-        candidates += [NameColumn(separator, column, names) for column, names in columns.items()]
+        free = sorted(columns.keys() - taken) or list(columns)
+        candidates += [NameColumn(separator, column, columns[column]) for column in free]
     if not candidates:
         raise VGGError(f"no column of {table} names images in {index.folder}: it needs rows such as cat.jpg,tabby")
 
@@ -153,45 +145,32 @@ def _rows_and_name_column(text: str, index: ImageIndex, table: Path) -> tuple[li
         for line in sorted(best.names.keys() & rival.names.keys()):
             if not set(index.find(best.names[line])) & set(index.find(rival.names[line])):
                 both = f"{best.names[line]} and {rival.names[line]}"
-                raise VGGError(f"{table}, line {line}: two columns name images, {both}; remove one of them")
-    return [row for row in _rows(text, best.separator, table, strict=True) if best.column in row.cells], best.column
+                raise VGGError(
+                    f"{table}, line {line}: two columns name images, {both}; "
+                    "remove one of them or, if one has the labels, give its heading with --label-column"
+                )
+    return best
 
 
-def _body_and_columns(
-    rows: list[Row], name_column: int, index: ImageIndex, table: Path
-) -> tuple[list[Row], int, dict[str, int]]:
-    """Return the rows below any heading, the column of labels, and the columns by their headings."""
-    first = next(i for i, row in enumerate(rows) if index.find(row.cells[name_column]))
-    for i, row in enumerate(rows[: first + 1]):
-        headings = {cell: column for column, cell in row.cells.items() if column != name_column}
-        plain = {plain_heading(heading): column for heading, column in headings.items()}
-        if known := [plain[heading] for heading in LABEL_HEADINGS if heading in plain]:
-            return [below for below in rows[i + 1 :] if below.cells != row.cells], known[0], headings
-    body = [row for i, row in enumerate(rows) if i >= first or is_image_name(row.cells[name_column])]
-    others = {column for row in body for column in row.cells} - {name_column}
-    if len(others) != 1:
-        raise VGGError(
-            f"{table}: it is not clear which column has the labels; give it the heading 'label', "
-            "and any boxes xmin, ymin, xmax and ymax"
-        )
-    return body, others.pop(), {}
+def _known_heading(rows: list[Row], name_column: int, wanted: Collection[str]) -> Row | None:
+    """Return the row with the heading of a column of labels, if there is one. Of a title and a heading, the wider."""
+    known = {*wanted, *LABEL_HEADINGS}
+    headings = [
+        row for row in rows if any(plain_heading(cell) in known for i, cell in row.cells.items() if i != name_column)
+    ]
+    return max(headings, key=lambda row: (name_column in row.cells, len(row.cells)), default=None)
 
 
-def _box_and_size(cells: Mapping[str, str | None]) -> tuple[Box | None, Size | None]:
-    """Return a row's box and its image's size, from its cells by their plain headings."""
-    columns = next((columns for columns in BOX_HEADINGS if cells.keys() >= set(columns)), ())
-    # Three edges are a box with a column lost, which must not pass for no box.
-    columns = columns or next((edges for edges in EDGE_HEADINGS if len(cells.keys() & edges) == 3), ())
-    if all(is_missing(cells.get(heading) or "NA") for heading in columns):
-        return None, None
-    left, top, third, fourth = (parse_pixels(cells.get(heading), heading) for heading in columns)
-    box = Box(left, top, third, fourth) if columns in EDGE_HEADINGS else Box(left, top, left + third, top + fourth)
-    size = next((pair for pair in SIZE_HEADINGS if cells.keys() - set(columns) >= set(pair)), None)
-    return box, size and parse_size(*map(cells.get, size))
+def _likeliest_heading(above: list[Row], first: Row, name_column: int) -> Row:
+    """Return the headings among the rows above the `first` that names an image, or an empty row if there are none.
 
+    The others are titles, which come before the headings, and rows of missing images, which come after.
+    """
 
-def _labels_in(cell: str) -> list[tuple[str, Box | None]]:
-    """Return a cell's labels. Kaggle's have several, each followed by its box's four edges."""
-    if re.fullmatch(f"(?:{BOXED_LABEL})*", cell):
-        return [(label, Box(*map(float, edges.split()))) for label, edges in re.findall(BOXED_LABEL, cell)]
-    return [(cell, None)]
+    def rank(row: Row) -> tuple[int, bool, int]:
+        has_values = any(NUMBER.fullmatch(cell) or cell.lower() in FLAGS for cell in row.cells.values())
+        shared = row.cells.keys() & {column for column in first.cells if column >= name_column}
+        return len(shared), not has_values, -row.line if has_values else row.line
+
+    rows = [row for row in above if row.cells.keys() - {name_column}]
+    return max((row for row in rows if not is_image_name(row.cells.get(name_column, ""))), key=rank, default=Row(0, {}))

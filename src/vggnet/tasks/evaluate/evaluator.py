@@ -136,7 +136,7 @@ def _select_by_labels(root: Path, label_path: Path) -> tuple[Path, Dataset]:
 
 
 def _read_labels(folder: Path, label_path: Path) -> Dataset:
-    dataset = datasets.from_labels(folder, label_path, as_classes=True)  # any that the model lacks are refused later
+    dataset = datasets.from_labels(folder, label_path, task="classify")  # any that the model lacks are refused later
     if not dataset.examples:
         cause = " ({}: {})".format(*dataset.faulty[0]) if dataset.faulty else ""
         if dataset.absent and not cause:

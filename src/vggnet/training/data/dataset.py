@@ -54,7 +54,7 @@ class TrainingData:
     def _from_labels(cls, folder: Path, source: Path, recipe: Recipe) -> Self:
         """List the examples that a table or files of boxes name."""
         needs_boxes = recipe.localises
-        dataset = datasets.from_labels(folder, source, as_classes=recipe.labels_are_classes)
+        dataset = datasets.from_labels(folder, source, task=recipe.task)
         is_split = dataset.is_split or len(set(dataset.splits.values())) > 1  # the labels may cover only one split
         train, val = (dataset.of_split("train"), dataset.of_split("val")) if is_split else (dataset.examples, [])
         data = cls(folder, classes=[], train=train, val=val, notes=[], labelled_by_file=True)
