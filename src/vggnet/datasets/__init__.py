@@ -1,8 +1,7 @@
 """Labelled images as people keep them: in class folders, or beside a table or files of boxes.
 
-`layout` makes a `Dataset` of class folders. `label_files` makes one of a table, VOC's XML or COCO's JSON, whose records
-`annotations` matches with the images. `tables` splits a table, `columns` chooses its labels, and `cells` parses them.
-Both ways take class names from `labels`, and splits from `split_rules`.
+`layout` makes a `Dataset` of class folders. `label_files` makes one of files in any of the `formats`, whose `records`
+`annotations` matches with the images. Both take class names from `labels`, and splits from `split_rules`.
 """
 
 from vggnet.datasets.dataset import Annotation, Dataset, Example

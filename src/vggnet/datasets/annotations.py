@@ -2,74 +2,21 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
-from math import isfinite
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from vggnet.datasets.dataset import Annotation, Dataset, Example, with_training_rest
 from vggnet.datasets.image_index import ImageIndex
 from vggnet.datasets.labels import ONE_OR_SEVERAL, class_names, spelling_notes
+from vggnet.datasets.records import FileLabels, LabelRecord
 from vggnet.datasets.split_rules import most_held_out, named_split
-from vggnet.errors import VGGError
-from vggnet.images.boxes import Box, Size, area
+from vggnet.errors import PictureError, VGGError
+from vggnet.images import upright_size
+from vggnet.images.boxes import Box, area
 from vggnet.utils.text import count_and_examples, in_natural_order
 
-
-class LabelRecord(NamedTuple):
-    """One label of one image, or else its `targets`, as a file states it."""
-
-    file: Path
-    names: Sequence[str]
-    """What the image may be called, the likeliest first."""
-    label: str = ""
-    box: Box | None = None
-    size: Size | None = None
-    line: int = 0
-    split: str | None = None
-    """The split that its row states."""
-    fault: str = ""
-    """Why its box cannot be read."""
-    targets: Mapping[str, float] | None = None
-    """Its numbers, or its labels if it may have several. It is empty for an image that is said to have no object."""
-    group: str | None = None
-    """Its cell in the column of groups, if the user has named one."""
-
-    @property
-    def location(self) -> str:
-        return f"{self.file}, line {self.line}" if self.line else str(self.file)
-
-
-class FileLabels(NamedTuple):
-    """What files of labels say."""
-
-    records: Sequence[LabelRecord]
-    target_names: Sequence[str] = ()
-    """The headings of the columns that the records' targets come from, if each has its own."""
-
-
 type RecordsByImage = Mapping[Path, list[LabelRecord]]
-
-
-def parse_pixels(value: object, name: str) -> float:
-    """Return a number that has a decimal point or comma. 1,024 is refused, since it could be a fraction or not.
-
-    >>> parse_pixels("15,5", "xmax")
-    15.5
-    """
-    text = str(value).strip()
-    with suppress(ValueError):
-        if len(text.partition(",")[2]) != 3 and isfinite(result := float(text.replace(",", ".", 1))):
-            return result
-    raise VGGError(f"{name} is {repr(value) if value else 'missing'}, and must be a number of pixels such as 1024.5")
-
-
-def parse_size(width: object, height: object) -> Size | None:
-    """Return an image's stated size, or None for the 0 that annotation programs write when they do not know it."""
-    size = round(parse_pixels(width or 0, "the width")), round(parse_pixels(height or 0, "the height"))
-    return size if all(size) else None
 
 
 def build_dataset(
@@ -94,18 +41,37 @@ def build_dataset(
             absent[record.names[-1]] = None
     if task == "regress":
         dataset = _with_numbers(by_image, labels.target_names)
+    elif task == "multi-label":
+        dataset = _with_tags(by_image, labels.target_names)
     else:
-        dataset = _with_tags(by_image, labels.target_names) if has_targets else _with_classes(by_image)
+        dataset = _with_classes({path: _in_pixels(records, path) for path, records in by_image.items()})
     labelled = {example.path for example in dataset.examples}
     # Tags and numbers cannot tell a class's folder from a split's.
     examples = [example._replace(label="") for example in dataset.examples] if has_targets else dataset.examples
     dataset = dataset._replace(
         unlabelled=[path for path in index.paths if path not in labelled],
         absent=list(absent),
-        splits=_image_splits(examples, by_image, index, by_file, listed),
+        faulty=[*labels.faulty, *dataset.faulty],
+        notes=[*labels.notes, *dataset.notes],
+        splits=_image_splits(examples, by_image, index, by_file, {**listed, **labels.splits}),
         groups=_groups({path: by_image[path] for path, _ in examples}),
     )
     return with_training_rest(dataset)
+
+
+def _in_pixels(records: list[LabelRecord], image: Path) -> list[LabelRecord]:
+    """Return an image's records, with boxes that are fractions of its sides scaled to its size."""
+    if not any(record.is_relative for record in records):
+        return records
+    try:
+        size = upright_size(image)
+    except PictureError as error:
+        return [record._replace(box=None, fault=f"{image} cannot be read: {error}") for record in records]
+    sides = np.tile(size, 2)
+    return [
+        record._replace(box=Box(*(sides * record.box).round(2).tolist()), size=size) if record.box else record
+        for record in records
+    ]
 
 
 def _with_classes(by_image: RecordsByImage) -> Dataset:

@@ -2,6 +2,9 @@
 
 from collections.abc import Collection, Iterator
 from pathlib import Path
+from xml.etree.ElementTree import Element
+
+from defusedxml import DefusedXmlException, ElementTree
 
 from vggnet.errors import VGGError
 from vggnet.images.discovery import is_image, select_images, walk
@@ -65,6 +68,17 @@ def read_bytes(file: Path) -> bytes:
         return file.read_bytes()
     except OSError as error:
         raise VGGError(f"cannot read {file}: {error.strerror}") from error
+
+
+def read_xml(file: Path) -> Element:
+    """Return the root of an XML file, or raise `VGGError`. Entities are never expanded."""
+    content = read_bytes(file)
+    try:
+        return ElementTree.fromstring(content)
+    except DefusedXmlException as error:
+        raise VGGError("it declares XML entities, which are not expanded") from error
+    except (ElementTree.ParseError, LookupError, ValueError) as error:
+        raise VGGError(f"it is not well-formed XML ({error})") from error
 
 
 def read_text(file: Path) -> str:

@@ -1,5 +1,6 @@
 """Looks up images by the names that tables, lists and annotation files give them."""
 
+import re
 import unicodedata
 from collections import defaultdict
 from functools import cached_property
@@ -9,6 +10,9 @@ from vggnet.datasets.folders import images_below, list_images
 from vggnet.datasets.split_rules import last_split, mentioned_split, most_held_out, sibling_splits
 
 PathsByName = dict[tuple[str, ...], list[Path]]
+VOC_PHOTOS = "JPEGImages"
+VOC_RENDERINGS = re.compile(r"(Annotations)?Visualization|Segmentation(Class|Object)\w*")
+"""The folders beside it in which VOC's layout, as LabelMe and CVAT export it, has drawings and masks of its photos."""
 
 
 class ImageIndex:
@@ -21,7 +25,7 @@ class ImageIndex:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.paths = list_images(folder)
+        self.paths = _without_renderings(list_images(folder))
         parts = _name_parts(str(folder.absolute()))
         self.split = last_split(parts)
         """The split that the folder's own path names."""
@@ -106,6 +110,17 @@ class ImageIndex:
     def _is_elsewhere(self, folders: tuple[str, ...]) -> bool:
         """Return whether a name's leading folders end in a sibling of this folder, or name another split."""
         return folders[-1:] in self._siblings or len({self.split, last_split(folders)} - {None}) > 1
+
+
+def _without_renderings(paths: list[Path]) -> list[Path]:
+    """Return the images less the drawings and masks in a VOC layout, which have the names of its photos."""
+    folders = {path.parent for path in paths}
+    renderings = {
+        folder
+        for folder in folders
+        if VOC_RENDERINGS.fullmatch(folder.name) and folder.with_name(VOC_PHOTOS) in folders
+    }
+    return [path for path in paths if path.parent not in renderings]
 
 
 def _split_and_neighbours(folder: Path) -> tuple[str | None, dict[Path, str]]:

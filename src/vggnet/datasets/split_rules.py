@@ -195,7 +195,7 @@ def listed_splits(index: ImageIndex, box_files: Iterable[Path] = (), box_folder:
         lines = [line.strip() for line in read_text(file).splitlines() if line.strip()]
         if split := _split_of_list(file, lines):
             for line in lines:
-                for path in _images_on_line(line, file, split, index) or by_stem.get(line.split()[0], []):
+                for path in images_on_line(line, file, split, index) or by_stem.get(line.split()[0], []):
                     listed[path].add(split)
     splits = {path: split for path, stated in listed.items() if (split := most_held_out(stated))}
     if any("train" in stated for stated in listed.values()) and "train" not in splits.values():
@@ -226,7 +226,7 @@ def _split_of_list(file: Path, lines: list[str]) -> str | None:
     return (is_per_class and named_split(file.stem.rpartition("_")[2])) or mentioned_split(file.stem)
 
 
-def _images_on_line(line: str, file: Path, split: str, index: ImageIndex) -> list[Path]:
+def images_on_line(line: str, file: Path, split: str, index: ImageIndex) -> list[Path]:
     """Return the images that a line names, before any labels or flags. A photo and its mask may share the name."""
     names = line, line.rsplit(maxsplit=1)[0], re.split(r"[\s,;]", line)[0]
     return next(filter(None, (index.nearest(name, file, split) for name in names)), [])

@@ -8,7 +8,17 @@ from vggnet.images.channels import check_channels, with_channels
 from vggnet.images.depth import PixelRange, UnknownRangeError, checked_range
 from vggnet.images.discovery import find
 from vggnet.images.geometry import MAX_PIXELS, centre_crop, rescale
-from vggnet.images.loader import Picture, configure_pillow, is_single, read, read_named, read_sized, rereadable, several
+from vggnet.images.loader import (
+    Picture,
+    configure_pillow,
+    is_single,
+    read,
+    read_named,
+    read_sized,
+    rereadable,
+    several,
+    upright_size,
+)
 
 __all__ = [
     "MAX_PIXELS",
@@ -27,5 +37,6 @@ __all__ = [
     "rereadable",
     "rescale",
     "several",
+    "upright_size",
     "with_channels",
 ]

@@ -29,6 +29,11 @@ class Box(NamedTuple):
     xmax: float
     ymax: float
 
+    @classmethod
+    def around(cls, xs: Sequence[float], ys: Sequence[float]) -> Box:
+        """Return the smallest box that holds these points."""
+        return cls(min(xs), min(ys), max(xs), max(ys))
+
 
 class Frame(NamedTuple):
     """Where a view lies in an image that has been rescaled to `size`."""

@@ -138,6 +138,20 @@ def read_named(
         raise
 
 
+def upright_size(path: Path) -> tuple[int, int]:
+    """Return the width and height that `read` gives a file's image, from its header alone."""
+    try:
+        with path.open("rb") as file:
+            image = open_image(file)
+            # TIFF's size is upright already, and a PNG without EXIF in its header would be decoded in search of some.
+            is_upright = image.format == "TIFF" or (image.format == "PNG" and "exif" not in image.info)
+            return image.size[::-1] if not is_upright and _upright_transpose(image) in _SIDEWAYS else image.size
+    except VGGError:
+        raise
+    except Exception as error:
+        raise PictureError(_cause(error)) from error
+
+
 def configure_pillow() -> None:
     """Make `MAX_PIXELS` the only limit, and silence Pillow's warnings about size and damaged metadata.
 

@@ -3,14 +3,12 @@
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
-from vggnet.datasets import cells
-from vggnet.datasets.annotations import FileLabels, LabelRecord, parse_pixels, parse_size
-from vggnet.datasets.image_index import ImageIndex
+from vggnet.datasets.formats import cells
+from vggnet.datasets.formats.tables import LABEL_HEADINGS, Row, Table, read_table
 from vggnet.datasets.labels import ONE_OR_SEVERAL, TAGS_ADVICE, UNLABELLED, is_missing
+from vggnet.datasets.records import FileLabels, LabelRecord, Reading, parse_pixels, parse_size
 from vggnet.datasets.split_rules import is_split_column, plain_heading, row_splits
-from vggnet.datasets.tables import LABEL_HEADINGS, Row, Table, read_table
 from vggnet.errors import VGGError
 from vggnet.images.boxes import Box, Size
 from vggnet.images.discovery import is_image_name
@@ -34,41 +32,13 @@ type Targets = dict[int, Mapping[str, float]]
 """The labels that are present or the numbers, by line. A row with a missing value has no entry."""
 
 
-class Reading(NamedTuple):
-    """What the user has said about the labels."""
-
-    task: str | None = None
-    label_column: str | Sequence[str] | None = None
-    group_column: str | None = None
-
-    @property
-    def needs_table(self) -> bool:
-        return self.task == "regress" or bool(self.label_column or self.group_column)
-
-    @property
-    def label_headings(self) -> list[str]:
-        if isinstance(self.label_column, str):
-            return [heading for heading in self.label_column.split(",") if heading.strip()]
-        return list(self.label_column or ())
-
-
-def table_labels(file: Path, index: ImageIndex, reading: Reading) -> FileLabels:
+def read(file: Path, reading: Reading) -> FileLabels:
     """Return a record for each label in a table or, if the task has several labels or numbers, for each row."""
     whole = [heading for heading in (reading.label_column, reading.group_column) if isinstance(heading, str)]
-    table = read_table(file, index, [*whole, *reading.label_headings])
+    table = read_table(file, reading.index, [*whole, *reading.label_headings])
     group_column = table.headed(reading.group_column) if reading.group_column else -1
     columns = _named_columns(table, reading) or _likeliest_columns(table, reading.task, group_column)
-    if reading.task == "regress":
-        labels = _numbers(table, columns)
-    elif _are_flag_columns(table, columns, reading.task):
-        labels = _flags(table, columns, reading.task)
-    elif reading.task == "multi-label" and not _has_boxes(table):
-        labels = _tags(table, columns)
-    elif len(columns) == 1:
-        labels = FileLabels(list(_classes_and_boxes(table, columns[0], reading.task)))
-    else:
-        raise VGGError(f"{file}: classes need one column, and not {table.listed(columns)}; {ONE_OR_SEVERAL}")
-
+    labels = _read_columns(table, columns, reading.task)
     # A column that is headed by a class, as train may be, is about that class.
     classes = {cell.lower() for column in columns for cell in table.cells(column).values()}
     others = {
@@ -82,7 +52,25 @@ def table_labels(file: Path, index: ImageIndex, reading: Reading) -> FileLabels:
         record._replace(split=splits.get(record.line), group=groups[record.line] if reading.group_column else None)
         for record in labels.records
     ]
-    return labels._replace(records=records)
+    unused = [
+        column for column in table.headings.keys() - {*columns, group_column} if not _is_bookkeeping(table, column)
+    ]
+    is_chosen = unused and labels.target_names and not reading.label_column
+    notes = [f"columns of {file} that are not read as labels: {table.listed(sorted(unused))}"] if is_chosen else []
+    return labels._replace(records=records, notes=notes)
+
+
+def _read_columns(table: Table, columns: Sequence[int], task: str | None) -> FileLabels:
+    """Read the columns of labels as the task and their cells demand."""
+    if task == "regress":
+        return _numbers(table, columns)
+    if _are_flag_columns(table, columns, task):
+        return _flags(table, columns, task)
+    if task == "multi-label" and not _has_boxes(table):
+        return _tags(table, columns)
+    if len(columns) > 1:
+        raise VGGError(f"{table.file}: classes need one column, and not {table.listed(columns)}; {ONE_OR_SEVERAL}")
+    return FileLabels(list(_classes_and_boxes(table, columns[0], task)))
 
 
 # Choosing the columns

@@ -3,16 +3,18 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping
+from functools import lru_cache
 from math import isfinite
 from pathlib import Path
 
+from vggnet.datasets.labels import class_key
 from vggnet.datasets.split_rules import FLAGS, Column
 from vggnet.errors import VGGError
 
 NO_TAGS = frozenset({"none", "set()"})
 BRACKETED = re.compile(r"[\[({](.*)[\])}]", re.DOTALL)
 QUOTED = re.compile(r"""'([^']*)'|"([^"]*)\"""")
-MARKS = {**FLAGS, "1,0": True, "0,0": False, "✓": True, "✔": True, "-1": False, "-1.0": False}
+MARKS = {**FLAGS, "✓": True, "✔": True, "-1": False}
 QUANTITY = re.compile(
     r"(?P<sign>[-+]?)(?P<currency>[$€£¥]?)\s?(?P<digits>[.,]?\d(?:[\d.,]|[\s'’](?=\d{3}(?!\d)))*)"  # noqa: RUF001
     r"(?P<exponent>[eE][-+]?\d+)?\s?(?P<unit>[^\d\s.,+-][^\d\s]{0,7})?"
@@ -33,7 +35,7 @@ def tag_lists(cells: Collection[str], file: Path, *, may_use_spaces: bool) -> di
         pattern = _loose_separator(set(unquoted.values()), file)
         lists |= {cell: re.split(pattern, text) for cell, text in unquoted.items() if pattern}
     for cell, tags in lists.items():
-        if len(tags) > 2 and set(tags) <= {"0", "1", "0.", "1.", "0.0", "1.0"}:
+        if len(tags) > 2 and {_mark(tag.rstrip(".")) for tag in tags} <= {"0", "1"}:
             raise VGGError(f"{file}: {cell!r} does not say which labels it means; give each its own column of 0 and 1")
     return lists
 
@@ -74,20 +76,26 @@ def _loose_separator(texts: Collection[str], file: Path) -> str | None:
 
 def are_flags(cells: Column) -> bool:
     """Return whether a column mostly says yes or no, so that any other value in it is a mistake."""
-    return 2 * sum(cell.lower() in MARKS for cell in cells.values()) > len(cells)
+    return 2 * sum(_mark(cell) in MARKS for cell in cells.values()) > len(cells)
 
 
 def flags(columns: Mapping[str, Column], file: Path) -> dict[str, dict[int, bool]]:
     """Return whether each column says yes or no, by line. -1 is no, unless 0 is, where it often means uncertain."""
-    has_zeros = any(cell in ("0", "0.0") for column in columns.values() for cell in column.values())
+    has_zeros = any(_mark(cell) == "0" for column in columns.values() for cell in column.values())
     for heading, column in columns.items():
         for line, cell in column.items():
-            if cell.lower() not in MARKS or (has_zeros and cell.startswith("-")):
+            if _mark(cell) not in MARKS or (has_zeros and _mark(cell) == "-1"):
                 raise VGGError(
                     f"{file}, line {line}: {cell!r} in the column {heading!r} is neither 0 nor 1; "
                     "correct it, or name the columns of labels with --label-column"
                 )
-    return {name: {line: MARKS[cell.lower()] for line, cell in column.items()} for name, column in columns.items()}
+    return {name: {line: MARKS[_mark(cell)] for line, cell in column.items()} for name, column in columns.items()}
+
+
+@lru_cache(maxsize=256)
+def _mark(cell: str) -> str:
+    """Return a flag's plain form, which is `1` for `1.00e+00`."""
+    return class_key(cell).lower()
 
 
 def are_numbers(cells: Column) -> bool:
