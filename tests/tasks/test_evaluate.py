@@ -166,7 +166,7 @@ def test_progress_outlives_a_failure_to_save(data, command, monkeypatch, journal
 
     arguments = "evaluate", data[0], "--model", data[1], "--results", "rows.csv", "--overwrite"
     with monkeypatch.context() as patch:
-        patch.setattr("vggnet.tasks.evaluate.report.Evaluation.plot_confusion", fail)
+        patch.setattr("vggnet.tasks.evaluate.evaluation.Evaluation.plot_confusion", fail)
         assert command(*arguments, "--confusion", "confusion.png")[0] == 2
     status, out, _ = command(*arguments)
     assert status == 0 and "40 taken from an interrupted run" in out

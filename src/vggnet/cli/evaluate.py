@@ -12,7 +12,7 @@ from vggnet.utils.files import PLOT_FORMATS
 from vggnet.utils.text import printable
 
 if TYPE_CHECKING:
-    from vggnet.tasks.evaluate.report import Evaluation
+    from vggnet.tasks.evaluate.evaluation import Evaluation
 
 
 def evaluate(

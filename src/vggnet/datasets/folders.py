@@ -12,16 +12,29 @@ RECIPE = "recipe.toml"
 """The file that marks a training run's folder."""
 RUN_RECORDS = CURVES, HISTORY, HELD_OUT = "curves.png", "history.csv", "held_out.txt"
 """The files of a run that would pass for an image, a table and a list of test images."""
+REPORT_PAGE = "report.html"
+"""The file that marks the folder of an evaluation's report."""
+REPORT_FILES = (
+    REPORT_PAGE,
+    "per_class.csv",
+    "roc.png",
+    "precision_recall.png",
+    "reliability.png",
+    "confusion.png",
+    "predicted_against_true.png",
+    "mistakes.png",
+)
 
 
 def data_files(folder: Path, suffix: str | None = None, *, skip: Collection[Path] = ()) -> Iterator[Path]:
-    """Yield what `walk` does, or only the files with this suffix, but none of a training run's records.
+    """Yield what `walk` does, or only the files with this suffix, but none of a report or of a training run's records.
 
     A run's folder may lie anywhere in a data folder, or be that folder, as after `vgg train . --out .`.
     """
     for path in walk(folder, skip):
         is_wanted = suffix is None or (path.suffix.lower() == suffix and path.is_file())
-        if is_wanted and not (path.name in RUN_RECORDS and is_run_folder(path.parent)):
+        is_report = path.name in REPORT_FILES and (path.parent / REPORT_PAGE).exists()
+        if is_wanted and not is_report and not (path.name in RUN_RECORDS and is_run_folder(path.parent)):
             yield path
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from matplotlib.figure import Figure
 
+from vggnet.plots.slide import Plot
 from vggnet.utils.text import drawable
 
 MAX_ROWS = 25
@@ -38,7 +39,7 @@ def plot(counts: Mapping[tuple[int, int], int], names: Sequence[str], title: str
     shares = matrix / matrix.sum(axis=1, keepdims=True)
 
     cell = max(0.3, 0.09 * len(str(matrix.max())) + 0.05, 3 / len(headings))  # inches
-    figure = Figure(figsize=(cell * len(headings), cell * len(rows)))
+    figure = Plot(figsize=(cell * len(headings), cell * len(rows)))
     axes = figure.add_axes((0, 0, 1, 1))
     image = axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
     for y, x in np.argwhere(matrix):
@@ -49,7 +50,7 @@ def plot(counts: Mapping[tuple[int, int], int], names: Sequence[str], title: str
         axes.axvline(len(rows) - 0.5, color="grey", linewidth=0.8)
     if len(mistakes) > len(rows):
         title += f"\nthe {len(rows)} of {len(mistakes)} classes with the most mistakes"
-    axes.set(title=title, xlabel="most probable class", ylabel="true class")
+    axes.set(title=title, xlabel="predicted class", ylabel="true class")
     bar = axes.inset_axes((1 + 0.4 / len(headings), 0, 0.15 / cell / len(headings), 1))
     figure.colorbar(image, bar, label="share of the true class")
     return figure

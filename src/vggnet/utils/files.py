@@ -1,9 +1,10 @@
 """Checks of output paths, and atomic writes, in which a failure leaves the old file whole."""
 
+import csv
 import io
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -46,6 +47,27 @@ def save_figure(figure: Figure, path: str | os.PathLike[str], **options: Any) ->
     figure.savefig(content, format=target.suffix[1:].lower(), **options)
     with replacing(target) as draft:
         draft.write_bytes(content.getbuffer())
+
+
+def write_csv(path: Path, rows: Iterable[Mapping[str, object]], columns: Sequence[str] = ()) -> None:
+    """Write a table atomically, so that a spreadsheet reads it as UTF-8 and runs none of its text as a formula.
+
+    The `columns` are by default the first row's keys.
+    """
+    with replacing(path) as draft, draft.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
+        writer = csv.writer(file)
+        for number, row in enumerate(rows):
+            if not number:
+                columns = columns or list(row)
+                writer.writerow(map(_csv_cell, columns))
+            writer.writerow(_csv_cell(row.get(column)) for column in columns)
+
+
+def _csv_cell(value: object) -> object:
+    if isinstance(value, float):
+        return f"{value:.8g}"
+    is_formula = isinstance(value, str | Path) and str(value).lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{value}" if is_formula else value
 
 
 def check_suffix(path: Path, *suffixes: str) -> None:

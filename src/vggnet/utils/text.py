@@ -19,7 +19,21 @@ def drawable(text: str, max_length: int = 28) -> str:
 
     font = get_font(findfont(FontProperties()))
     escaped = "".join(char if font.get_char_index(ord(char)) else ascii(char)[1:-1] for char in printable(text))
-    return escaped if len(escaped) <= max_length else escaped[: max_length - 1] + "…"
+    return shortened(escaped, max_length)
+
+
+def shortened(text: str, max_length: int = 28) -> str:
+    """Return the text, or its start and an ellipsis if it is too long."""
+    return text if len(text) <= max_length else text[: max_length - 1] + "…"
+
+
+def format_number(value: float, digits: int = 5) -> str:
+    """Return a number of unknown scale with this many significant digits, or with all those before the point.
+
+    >>> format_number(13.456789), format_number(1234567.8)
+    ('13.457', '1234568')
+    """
+    return f"{value:.0f}" if 10 ** (digits - 1) <= abs(value) < 1e15 else f"{value:.{digits}g}"
 
 
 def first_few(names: Sequence[object], limit: int = 3) -> str:

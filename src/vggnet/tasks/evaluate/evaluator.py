@@ -18,8 +18,8 @@ from vggnet.errors import PictureError, VGGError
 from vggnet.images import UnknownRangeError
 from vggnet.tasks.classify import Classifier, Prediction, top_classes
 from vggnet.tasks.ensemble import Ensemble
+from vggnet.tasks.evaluate.evaluation import TOP, BoxScore, Evaluation, Outcome
 from vggnet.tasks.evaluate.journal import ImageRecord, Journal
-from vggnet.tasks.evaluate.report import TOP, BoxScore, Evaluation, Outcome
 from vggnet.tasks.members import InferenceOptions, Models, shared_labels
 from vggnet.utils.progress import Progress, no_progress
 from vggnet.weights import Label

@@ -102,15 +102,9 @@ class Locator:
         `method` is `grad-cam`, `layer-cam` or `evidence`. `layer` is by default the trunk's last before it pools.
         """
         method = check_choice("heat map", method, HEAT_METHODS)
-        member = self.members[0]
-        layer = layer or member.model.architecture.feature_layer
         if not (indices := self.indices(classes)):
             raise VGGError("name at least one class for a heat map")
-        image = images.read(picture, member.protocol.scales[0], pixel_range=member.protocol.pixel_range)
-        (frame,) = whole(image.size)
-        with _one_blas_thread:
-            view = View(frame, heat_maps(member, np.asarray(image), indices, layer, method, self._ensemble.threads))
-            return stretch_to_unit(stitch(member.model.architecture, layer, [view], image.size)).astype(np.float32)
+        return image_heat(self._ensemble, picture, indices, method, layer)
 
     def indices(self, classes: Classes) -> list[int]:
         """Return the indices of classes that are given by name or by index."""
@@ -149,6 +143,19 @@ class Locator:
             Located(index, self.labels[index].name, float(probabilities[index]), Box(*box.round(1).tolist()))
             for index, box in zip(classes, boxes, strict=True)
         ]
+
+
+def image_heat(
+    ensemble: Ensemble, picture: Picture, outputs: Sequence[int], method: str = "grad-cam", layer: str | None = None
+) -> Floats:
+    """Do as `Locator.heat`, for these outputs of a model of any task."""
+    member = ensemble.members[0]
+    layer = layer or member.model.architecture.feature_layer
+    image = images.read(picture, member.protocol.scales[0], pixel_range=member.protocol.pixel_range)
+    (frame,) = whole(image.size)
+    with _one_blas_thread:
+        view = View(frame, heat_maps(member, np.asarray(image), outputs, layer, method, ensemble.threads))
+        return stretch_to_unit(stitch(member.model.architecture, layer, [view], image.size)).astype(np.float32)
 
 
 def _mean_scores(views: MemberViews[LayerMaps]) -> MemberViews[Floats]:
