@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from vggnet.nn.losses.modules import PerceptualLoss as PerceptualLoss
     from vggnet.nn.network import Network as Network
     from vggnet.style import stylize as stylize
+    from vggnet.tasks.answers import Prediction as Prediction
     from vggnet.tasks.classify import Classifier as Classifier
-    from vggnet.tasks.classify import Prediction as Prediction
     from vggnet.tasks.compare import Comparer as Comparer
     from vggnet.tasks.embed import Embedder as Embedder
     from vggnet.tasks.embed import embed as embed
@@ -48,7 +48,7 @@ _HOMES = {
     "Network": "nn.network",
     "PerceptualLoss": "nn.losses.modules",
     "PictureError": "errors",
-    "Prediction": "tasks.classify",
+    "Prediction": "tasks.answers",
     "RegionHead": "nn.detection",
     "VGGError": "errors",
     "accelerate": "nn.accelerate",

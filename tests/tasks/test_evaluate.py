@@ -99,7 +99,7 @@ def test_a_damaged_line_is_not_believed(data, journals):
     folder, model, *_ = data
     interrupt(folder, model)
     (journal,) = journals.iterdir()
-    journal.write_bytes(journal.read_bytes().replace(b"[[[", b"[[[1", 2) + b"\n" + b"[" * 100_000)
+    journal.write_bytes(journal.read_bytes().replace(b'f8", "', b'f8", "1', 2) + b"\n" + b"[" * 100_000)
     resumed = vggnet.evaluate(folder, model)
     assert (resumed, resumed.resumed) == (vggnet.evaluate(folder, model), 13)
 
@@ -157,7 +157,7 @@ def test_the_command(command, data, tmp_path):
     status, out, err = command("evaluate", folder, "--model", model, *outputs)
     assert (status, out) == (2, "")
     assert "--overwrite" in err
-    assert "dense, Q = 36, mirrored" in command("evaluate", folder, "--model", model, "--protocol", "dense")[1]
+    assert "dense, shorter side 36 pixels, mirrored" in command("evaluate", folder, "--model", model, "--protocol", "dense")[1]
 
 
 def test_progress_outlives_a_failure_to_save(data, command, monkeypatch, journals):

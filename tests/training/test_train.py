@@ -47,7 +47,7 @@ def test_the_paper_runs_three_stages_with_three_drops_each(data, tmp_path):
         rates = dict.fromkeys(epoch.lr for epoch in result.epochs if epoch.stage == stage)
         assert list(rates) == pytest.approx([first, first / 10, first / 100, first / 1000])
         net = vggnet.load(tmp_path / f"stage{stage}.safetensors" if stage < 3 else result.model)
-        assert (str(net.protocol), net.drop6.p) == (f"dense, Q = {scale}, mirrored", 0.5)
+        assert (str(net.protocol), net.drop6.p) == (f"dense, shorter side {scale} pixels, mirrored", 0.5)
 
 
 @pytest.mark.parametrize("seed", range(2))

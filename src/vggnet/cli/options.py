@@ -46,6 +46,10 @@ Device = Annotated[str | None, Option(metavar="NAME", help="Run on cpu (default)
 Precision = Annotated[
     str, Option(metavar="float32|fast", help="fast multiplies in 16 bits on a CPU, and is about as exact as bfloat16.")
 ]
+Thresholds = Annotated[
+    list[str] | None,
+    Option("--threshold", metavar="LABEL=P", help="Answer LABEL if its probability is at least P. Repeatable."),
+]
 Json = Annotated[bool, Option("--json", help="Print the results as JSON.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace existing output files.")]
 

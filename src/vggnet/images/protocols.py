@@ -101,7 +101,7 @@ class Protocol:
         """Return a protocol's usual settings, for a network trained at `size`.
 
         >>> print(Protocol.named("dense", 224))
-        dense, Q = 256, mirrored
+        dense, shorter side 256 pixels, mirrored
         """
         name = str(name).lower().replace("centre", "center")
         return cls(name, (usual_scale(size),), mirror=name != "center")
@@ -125,4 +125,5 @@ class Protocol:
         return groups
 
     def __str__(self) -> str:
-        return f"{self.name}, Q = {', '.join(map(str, self.scales))}" + (", mirrored" if self.mirror else "")
+        sides = " and ".join(map(str, self.scales))
+        return f"{self.name}, shorter side {sides} pixels" + (", mirrored" if self.mirror else "")

@@ -17,6 +17,8 @@ from vggnet.images.protocols import Protocol
 from vggnet.tasks.backends import TaskBackend, task_backend_for
 from vggnet.weights import HoldsModel, Label, Model, Source, open_model
 from vggnet.weights.fusion import fused
+from vggnet.weights.model import as_labels
+from vggnet.weights.task import Task, Thresholds
 
 if TYPE_CHECKING:
     from torch import nn
@@ -128,17 +130,38 @@ def choose_pixel_range(network: NetworkBase, pixel_range: PixelRange | None) -> 
 
 
 def shared_labels(members: Sequence[Member]) -> tuple[Label, ...]:
-    """Return the first member's labels, and check that the others have the same classes, by name or by alias."""
-    first, *others = (
-        member.model.labels or tuple(Label(str(index)) for index in range(member.model.architecture.class_count))
-        for member in members
-    )
-    if len(first) == 1 and not members[0].predicts_boxes:
-        raise VGGError(f"{members[0].name} gives a single score, so it cannot rank classes: run it with vggnet.load")
-    for member, labels in zip(members[1:], others, strict=True):
-        if len(labels) != len(first) or not all(map(_is_same_class, first, labels, strict=True)):
-            raise VGGError(f"{members[0].name} and {member.name} have different classes, so they cannot be fused")
-    return first
+    """Return the first member's labels. The others must have its task, and its classes by name or by alias."""
+    first = members[0]
+    labels, task = _labels(first), first.model.task.name
+    if len(labels) == 1 and task == "classify" and not first.predicts_boxes:
+        raise VGGError(f"{first.name} gives a single score, so it cannot rank classes: run it with vggnet.load")
+    for member in members[1:]:
+        if (other := member.model.task.name) != task:
+            raise VGGError(f"the task of {first.name} is {task} and that of {member.name} is {other}: run them apart")
+        if len(_labels(member)) != len(labels) or not all(map(_is_same_class, labels, _labels(member), strict=True)):
+            raise VGGError(f"{first.name} and {member.name} have different classes, so they cannot be fused")
+    return labels
+
+
+def shared_task(members: Sequence[Member], thresholds: Thresholds | None = None) -> Task:
+    """Return the task of members with `shared_labels`. What they store must agree, unless `thresholds` overrides it."""
+    names = [label.name for label in _labels(members[0])]
+    tasks = []
+    for member in members:
+        shared_name = {label.name: name for label, name in zip(_labels(member), names, strict=True)}
+        stored = tuple((shared_name.get(label, label), value) for label, value in member.model.task.thresholds)
+        tasks.append(replace(member.model.task, thresholds=stored).with_thresholds(thresholds, names))
+        if differing := set(tasks[0].thresholds) ^ set(tasks[-1].thresholds):
+            label, _ = min(differing)
+            raise VGGError(
+                f"{members[0].name} and {member.name} differ in their threshold for {label!r}: "
+                f"choose one with --threshold {label}=P, or remove it with {label}=none"
+            )
+    return tasks[0]
+
+
+def _labels(member: Member) -> tuple[Label, ...]:
+    return member.model.labels or as_labels(range(member.model.architecture.class_count))
 
 
 def _is_same_class(a: Label, b: Label) -> bool:

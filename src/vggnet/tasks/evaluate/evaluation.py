@@ -1,21 +1,26 @@
-"""The result of an evaluation, and the figures that follow from it."""
+"""The result of an evaluation: its report, its errors among the top classes and boxes, and what it left out."""
 
-import csv
 import os
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from math import sqrt
+from itertools import chain
 from pathlib import Path
-from statistics import NormalDist, fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from vggnet.errors import VGGError, check_whole
 from vggnet.images.boxes import ENOUGH_OVERLAP, Box
 from vggnet.images.protocols import Protocol
-from vggnet.tasks.classify import Prediction
-from vggnet.utils.files import replacing, save_figure
+from vggnet.tasks.answers import Prediction, answer_row, joined
+from vggnet.tasks.evaluate.metrics import wilson
+from vggnet.tasks.evaluate.report import ClassFigures, OutputFigures, Report, Summary, format_share
+from vggnet.tasks.evaluate.report_files import confusion_figure
+from vggnet.utils.files import save_figure, write_csv
+from vggnet.weights import Task
 
 TOP = 5
+MANY_CLASSES = 100
+"""From this many, the text has the top-1 and top-5 errors too, as papers on ImageNet do."""
 
 
 class BoxScore(NamedTuple):
@@ -39,7 +44,7 @@ class Outcome(NamedTuple):
     truth: int
     """A class index. Of several true classes, the most probable if it is in the top five, else the largest object's."""
     predictions: list[Prediction]
-    """The five most probable classes."""
+    """The answer, and then the most probable others: five in all."""
     box_score: BoxScore | None = None
     """None unless the image has valid annotated boxes."""
 
@@ -55,8 +60,9 @@ class Evaluation:
     folder: Path
     protocols: list[tuple[str, Protocol]]
     """Each model's name, and its test protocol."""
-    class_names: list[str]
+    report: Report
     outcomes: list[Outcome]
+    """One for each image, if the model predicts classes."""
     unreadable: list[tuple[Path, str]]
     flawed: list[tuple[Path, str]]
     """Images whose boxes are invalid, and which so count only for their class; and files with unreadable boxes."""
@@ -70,7 +76,43 @@ class Evaluation:
 
     @property
     def images(self) -> int:
-        return len(self.outcomes)
+        return self.report.images
+
+    @property
+    def class_names(self) -> list[str]:
+        return self.report.labels
+
+    @property
+    def accuracy(self) -> float | None:
+        return self.report.accuracy
+
+    @property
+    def mean_class_recall(self) -> float | None:
+        return self.report.mean_class_recall
+
+    @property
+    def mean_average_precision(self) -> float | None:
+        return self.report.mean_average_precision
+
+    @property
+    def calibration_error(self) -> float | None:
+        return self.report.calibration_error
+
+    @property
+    def per_class(self) -> list[ClassFigures]:
+        return self.report.per_class
+
+    @property
+    def r2(self) -> float | None:
+        return self.report.r2
+
+    @property
+    def mean_absolute_error(self) -> float | None:
+        return self.report.mean_absolute_error
+
+    @property
+    def per_output(self) -> list[OutputFigures]:
+        return self.report.per_output
 
     @property
     def top1_error(self) -> float:
@@ -97,16 +139,10 @@ class Evaluation:
             raise VGGError(f"no image in {self.folder} has a valid box to compare with: give `labels` with boxes")
         return self.misplaced(top) / len(self.box_scores)
 
-    @property
-    def mean_class_recall(self) -> float:
-        """The share of each class's images that are right, averaged over the classes that have any."""
-        totals = Counter(outcome.truth for outcome in self.outcomes)
-        confusion = self.confusion()
-        return fmean(confusion[truth, truth] / total for truth, total in totals.items())
-
     def mistakes(self, top: int) -> int:
         """Count the images whose true class is not among the `top` predictions."""
         check_whole("top", top, 1, TOP)
+        require_classes(self.report.task, f"top-{top} error")
         return sum(not outcome.is_right(top) for outcome in self.outcomes)
 
     def interval(self, top: int) -> tuple[float, float]:
@@ -114,57 +150,97 @@ class Evaluation:
         return wilson(self.mistakes(top), self.images)
 
     def confusion(self) -> Counter[tuple[int, int]]:
-        """Count the images of each (true class, most probable class)."""
-        return Counter((outcome.truth, outcome.predictions[0].index) for outcome in self.outcomes)
+        """Count the images of each (true class, predicted class)."""
+        require_classes(self.report.task, "confusion matrix")
+        return self.report.confusion()
+
+    def plot_confusion(self, path: str | os.PathLike[str]) -> None:
+        """Draw the confusion matrix, as PNG, SVG or PDF."""
+        require_classes(self.report.task, "confusion matrix")
+        save_figure(confusion_figure(self.report), path, dpi=150, bbox_inches="tight")
 
     def save_results(self, path: str | os.PathLike[str]) -> None:
         """Write a CSV file with a row for each image, the unreadable ones last."""
-        widest = next((outcome for outcome in self.outcomes if outcome.box_score), self.outcomes[0])
-        with (
-            replacing(Path(path).expanduser()) as draft,
-            draft.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file,
-        ):
-            writer = csv.DictWriter(file, list(self._row(widest)))
-            writer.writeheader()
-            writer.writerows(map(self._row, self.outcomes))
-            writer.writerows({"path": _cell(image), "error": cause} for image, cause in self.unreadable)
+        widest = next((index for index, outcome in enumerate(self.outcomes) if outcome.box_score), 0)
+        failures = ({"path": image, "error": cause} for image, cause in self.unreadable)
+        write_csv(Path(path).expanduser(), chain(map(self._row, range(self.images)), failures), list(self._row(widest)))
 
-    def _row(self, outcome: Outcome) -> dict[str, object]:
-        row: dict[str, object] = {"path": _cell(outcome.path), "error": ""}
-        row |= {"true_index": outcome.truth, "true_label": _cell(self.class_names[outcome.truth])}
-        row |= {f"top{top}_right": int(outcome.is_right(top)) for top in (1, TOP)}
-        for rank, (index, label, probability) in enumerate(outcome.predictions, 1):
-            row |= {f"index{rank}": index, f"label{rank}": _cell(label), f"probability{rank}": f"{probability:.6g}"}
+    def _row(self, index: int) -> dict[str, object]:
+        task, labels, truth = self.report.task, self.report.labels, self.report.truth[index]
+        row: dict[str, object] = {"path": self.report.paths[index], "error": ""}
+        answer = answer_row(task, labels, self.report.outputs[index], TOP)
+        if task.name == "regress":
+            return row | {f"true_{label}": value for label, value in zip(labels, truth.tolist(), strict=True)} | answer
+        if task.name == "multi-label":
+            right = int((self.report.decisions[index] == truth).all())
+            return row | {"true_labels": joined(labels, truth), "right": right} | answer
+        outcome = self.outcomes[index]
+        row |= {"true_index": outcome.truth, "true_label": labels[outcome.truth]}
+        row |= {f"top{top}_right": int(outcome.is_right(top)) for top in (1, TOP)} | answer
         if score := outcome.box_score:
             for rank, (box, overlap) in enumerate(zip(score.boxes, score.overlaps, strict=True), 1):
                 row |= {f"{edge}{rank}": value for edge, value in box._asdict().items()} | {f"iou{rank}": overlap}
             row["true_class_iou"] = score.true_class_overlap
         return row
 
-    def plot_confusion(self, path: str | os.PathLike[str]) -> None:
-        """Draw the confusion matrix, as PNG, SVG or PDF."""
-        from vggnet.plots.confusion import plot
+    def as_data(self) -> dict[str, Any]:
+        """Return what `vgg evaluate --json` prints."""
+        data = self.report.as_data()
+        if self.outcomes:
+            data |= {f"top{top}_error": self.mistakes(top) / self.images for top in (1, TOP)}
+            data |= {f"top{top}_interval": self.interval(top) for top in (1, TOP)}
+        tops = {"top1": 1, "top5": 5, "true_class": None} if self.box_scores else {}
+        return data | {
+            "boxed_images": len(self.box_scores),
+            **{f"{name}_localisation_error": self.localisation_error(top) for name, top in tops.items()},
+            "models": [
+                {"model": name, "protocol": protocol.name, "scales": protocol.scales, "mirror": protocol.mirror}
+                for name, protocol in self.protocols
+            ],
+            "unreadable": [{"path": str(path), "error": cause} for path, cause in self.unreadable],
+            "flawed": [{"path": str(path), "error": flaw} for path, flaw in self.flawed],
+            "unlabelled": len(self.unlabelled),
+            "absent": len(self.absent),
+        }
 
-        title = f"Top-1 error {self.top1_error:.1%} on {self.images:,} images"
-        save_figure(plot(self.confusion(), self.class_names, title), path, dpi=150, bbox_inches="tight")
+    def summary(self) -> Summary:
+        """Return what was evaluated, and the headline figures."""
+        counts = {"taken from an interrupted run": self.resumed, "more unreadable": len(self.unreadable)}
+        return [
+            *(("model", f"{name}: {protocol}") for name, protocol in self.protocols),
+            ("images", f"{self.images:,} in {self.folder}"),
+            *(("", f"{count:,} {what}") for what, count in counts.items() if count),
+            *self.report.summary(),
+            *self._error_lines(),
+        ]
+
+    def _error_lines(self) -> Iterator[tuple[str, str]]:
+        def error(wrong: int, total: int) -> str:
+            return format_share(wrong, total, f"{wrong:,} wrong")
+
+        if self.outcomes and len(self.class_names) >= MANY_CLASSES:
+            yield from ((f"top-{top} error", error(self.mistakes(top), self.images)) for top in (1, TOP))
+        if boxed := len(self.box_scores):
+            yield "localisation", f"{boxed:,} images with boxes"
+            for top in (1, TOP) if len(self.class_names) > TOP else (1,):
+                yield f"  top-{top} error", error(self.misplaced(top), boxed)
+            yield "  given the class", error(self.misplaced(None), boxed)
+
+    def text(self) -> str:
+        """Return what `vgg evaluate` prints."""
+        return self.report.text(self.summary())
+
+    def __str__(self) -> str:
+        return self.text()
 
     def __repr__(self) -> str:
-        return f"<Evaluation of {self.images} images: top-1 error {self.top1_error:.1%}, top-5 {self.top5_error:.1%}>"
+        return f"<Evaluation of {self.images:,} images: {self.report.headline()}>"
+
+    def _repr_html_(self) -> str:
+        return self.report.html(self.summary())
 
 
-def wilson(count: int, total: int) -> tuple[float, float]:
-    """Return Wilson's 95% confidence interval for the proportion `count / total`.
-
-    >>> [round(end, 3) for end in wilson(116, 400)]
-    [0.248, 0.336]
-    """
-    z = NormalDist().inv_cdf(0.975)
-    middle = count + z**2 / 2
-    spread = z * sqrt(count * (total - count) / total + z**2 / 4)
-    return max(0, (middle - spread) / (total + z**2)), min(1, (middle + spread) / (total + z**2))
-
-
-def _cell(value: object) -> str:
-    """Return a CSV cell that a spreadsheet will not run as a formula."""
-    text = str(value)
-    return "'" + text if text.lstrip().startswith(("=", "+", "-", "@")) else text
+def require_classes(task: Task, what: str) -> None:
+    """Raise `VGGError` unless the task is to predict one class of several."""
+    if task.name != "classify":
+        raise VGGError(f"there is no {what} for a model whose task is {task.name}: see its report instead")

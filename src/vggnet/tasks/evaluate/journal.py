@@ -6,6 +6,7 @@ import os
 import time
 import warnings
 import zlib
+from base64 import b64decode, b64encode
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from importlib import metadata
@@ -16,28 +17,35 @@ import numpy as np
 from platformdirs import user_cache_path
 
 from vggnet.images.boxes import Box, Size
-from vggnet.tasks.classify import Prediction
 from vggnet.tasks.members import Member
 from vggnet.weights import Model
 from vggnet.weights.snapshot import Snapshot
+from vggnet.weights.task import Outputs
 
 MAX_AGE_SECONDS = 30 * 24 * 3600
 """An abandoned run's journal is deleted once it is this old."""
+FORMAT = 2
+"""Part of a journal's name, so that one with other records is never opened."""
 
 
 class ImageRecord(NamedTuple):
     """What the models predicted for one image."""
 
-    predictions: list[Prediction]
+    outputs: Outputs
+    """Every probability or number, so that a report needs nothing else, and thresholds may change."""
     size: Size
     boxes: Mapping[int, Box]
     """By class index. Without annotated boxes this is empty, and `size` is (0, 0)."""
 
+    def to_data(self) -> list[Any]:
+        """Return the record for JSON. Decimal numbers would take thrice the room, and far longer to read."""
+        return [self.outputs.dtype.str, b64encode(self.outputs.tobytes()).decode(), self.size, self.boxes]
+
     @classmethod
-    def from_data(cls, predictions: list[Any], size: list[int], boxes: dict[str, list[float]]) -> Self:
+    def from_data(cls, dtype: str, outputs: str, size: list[int], boxes: dict[str, list[float]]) -> Self:
         """Rebuild a record from its JSON."""
         by_class = {int(index): Box(*box) for index, box in boxes.items()}
-        return cls([Prediction(*fields) for fields in predictions], (size[0], size[1]), by_class)
+        return cls(np.frombuffer(b64decode(outputs), dtype), (size[0], size[1]), by_class)
 
 
 class Journal:
@@ -47,16 +55,16 @@ class Journal:
     """
 
     def __init__(self, folder: Path, members: Sequence[Member], with_boxes: bool) -> None:
-        models = [(fingerprint(member.model), member.protocol, member.precision) for member in members]
-        key = repr((metadata.version("vggnet"), folder.resolve(), models, with_boxes)).encode()
+        models = [(fingerprint(m.model), m.model.task.name, m.protocol, m.precision) for m in members]
+        key = repr((FORMAT, metadata.version("vggnet"), folder.resolve(), models, with_boxes)).encode()
         self._path = user_cache_path("vggnet") / "evaluations" / f"{hashlib.sha256(key).hexdigest()[:32]}.log"
         self._unclaimed: dict[str, tuple[str, ImageRecord]] = {}  # by path: the stamp and record of an earlier run
         self._stamps: dict[Path, str] = {}  # each file's size and times
         self._writable = True
 
     def __enter__(self) -> Self:
-        with suppress(OSError):
-            for line in self._path.read_bytes().splitlines():
+        with suppress(OSError), self._path.open("rb") as file:
+            for line in map(bytes.rstrip, file):
                 content = line.partition(b" ")[2]
                 if line == _with_checksum(content):  # others were cut short, or damaged since
                     name, stamp, record = json.loads(content)
@@ -75,7 +83,7 @@ class Journal:
         """Save an image's record. If that fails, warn once and carry on."""
         if not self._writable or path not in self._stamps:
             return
-        content = json.dumps([str(path.absolute()), self._stamps[path], record]).encode()
+        content = json.dumps([str(path.absolute()), self._stamps[path], record.to_data()]).encode()
         try:
             self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             with self._path.open("ab") as file:  # one write, so that two runs can share it
@@ -94,7 +102,7 @@ class Journal:
 
 
 def fingerprint(model: Model) -> str:
-    """Return a hash of everything in a model that decides a result."""
+    """Return a hash of everything in a model that decides its scores."""
     digest = hashlib.sha256(repr((model.architecture, model.convention, model.labels)).encode())
     tensors = Snapshot.of(model.tensors)
     for key in sorted(tensors):

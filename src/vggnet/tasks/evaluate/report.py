@@ -317,9 +317,8 @@ class Report:
     def html(self, summary: Summary | None = None) -> str:
         """Return what `text` does, as HTML."""
         lines = html_table(["", ""], summary or self.summary(), text_columns=2)
-        return (
-            lines + html_table(table.header, table.rows) + html_text(table.note) if (table := self.table()) else lines
-        )
+        table = self.table()
+        return lines + html_table(table.header, table.rows) + html_text(table.note) if table else lines
 
     def headline(self) -> str:
         """Return the one figure that says most."""

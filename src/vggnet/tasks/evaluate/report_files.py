@@ -120,7 +120,7 @@ def _figures(report: Report) -> Iterator[tuple[str, Figure]]:
     if precision_recall:
         yield "precision_recall.png", plots.precision_recall(precision_recall)
     counts, hits, stated = report.calibration
-    intervals = list(map(wilson, hits.tolist(), counts.tolist()))
+    intervals = list(map(wilson, hits.tolist(), counts.tolist(), strict=True))
     subject = "the most probable class" if report.task.name == "classify" else "a label"
     yield (
         "reliability.png",

@@ -14,7 +14,8 @@ from vggnet.errors import VGGError, check_choice, check_whole
 from vggnet.images import Picture
 from vggnet.images.boxes import Box, Size
 from vggnet.images.protocols import Pixels, whole
-from vggnet.tasks.classify import Probabilities, mean_probabilities, top_classes
+from vggnet.tasks.answers import top_classes
+from vggnet.tasks.classify import mean_outputs
 from vggnet.tasks.ensemble import Ensemble, ImageViews, MemberViews, View
 from vggnet.tasks.locate.heat import (
     HEAT_METHODS,
@@ -26,9 +27,10 @@ from vggnet.tasks.locate.heat import (
     stretch_to_unit,
 )
 from vggnet.tasks.locate.regression import regressed_box
-from vggnet.tasks.members import InferenceOptions, Member, Models, shared_labels
+from vggnet.tasks.members import InferenceOptions, Member, Models, shared_labels, shared_task
 from vggnet.tasks.results import Results, collect, map_results
 from vggnet.weights import Floats
+from vggnet.weights.task import Outputs
 
 type Classes = str | int | Sequence[str | int]
 """By name or by index."""
@@ -51,7 +53,7 @@ class ScoredImage(NamedTuple):
     """An image that has been through the networks."""
 
     size: Size
-    probabilities: Probabilities
+    probabilities: Outputs
     locate: Callable[[Sequence[int]], list[Located]]
     """Gives the boxes of any classes, by index, without running the networks again."""
 
@@ -74,6 +76,8 @@ class Locator:
         for member in self.members:
             member.model.architecture.check_square("locating")
         self.labels = shared_labels(self.members)
+        if self.members[0].model.task.name == "regress":
+            raise VGGError(f"{self.members[0].name} predicts numbers, so it has no class to locate: use vgg classify")
         predicts_boxes = any(member.predicts_boxes for member in self.members)
         self._evidence = {} if predicts_boxes else {member: Evidence(member.model) for member in self.members}
 
@@ -89,8 +93,8 @@ class Locator:
         """Yield each image with its classes and boxes, or with its error. Memory does not grow with their number."""
         check_whole("top", top, 1)
         indices = self.indices(classes)
-        scored = self.score_each(pictures)
-        return map_results(lambda image: image.locate(indices or top_classes(image.probabilities, top)), scored)
+        ranked = partial(top_classes, shared_task(self.members), [label.name for label in self.labels], top=top)
+        return map_results(lambda image: image.locate(indices or ranked(image.probabilities)), self.score_each(pictures))
 
     def score_each(self, pictures: Iterable[Picture]) -> Results[ScoredImage]:
         """Yield each image with its probabilities, for a caller that then chooses which classes to locate."""
@@ -123,11 +127,11 @@ class Locator:
 
     def _score(self, image: ImageViews[LayerMaps]) -> ScoredImage:
         classifiers = [views for views in image.members if not views.member.predicts_boxes] or image.members
-        probabilities = mean_probabilities(map(_mean_scores, classifiers))
+        probabilities = mean_outputs(map(_mean_scores, classifiers))
         return ScoredImage(image.size, probabilities, partial(self._locate, image, probabilities))
 
     def _locate(
-        self, image: ImageViews[LayerMaps], probabilities: Probabilities, classes: Sequence[int]
+        self, image: ImageViews[LayerMaps], probabilities: Outputs, classes: Sequence[int]
     ) -> list[Located]:
         if self._evidence:
             width, height = (min(MAX_GRID_SIDE, side * GRID_SIDE // min(image.size)) for side in image.size)
