@@ -2,11 +2,10 @@
 
 import json
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
@@ -62,7 +61,9 @@ def classify(
     def rows() -> Iterator[dict[str, object]]:
         for path, outputs in progress(classifier.outputs(files), total=len(files)):
             with suppress(BrokenPipeError) if results else nullcontext():  # a closed pipe does not cost the file
-                printer.print(path, outputs if isinstance(outputs, PictureError) else answers(task, names, outputs, top))
+                printer.print(
+                    path, outputs if isinstance(outputs, PictureError) else answers(task, names, outputs, top)
+                )
             if isinstance(outputs, PictureError):
                 yield {"path": path, "error": str(outputs)}
             elif results:
@@ -123,7 +124,9 @@ def _as_table(path: object, predictions: Predictions, thresholds: Mapping[str, f
         if "value" in fields:
             line = f"  {label}  {format_number(fields['value'])}"
         else:
-            line = f"  {fields['probability']:6.1%}  {label}" + "".join(f"{edge:6.0f}" for edge in fields.get("box", ()))
+            line = f"  {fields['probability']:6.1%}  {label}" + "".join(
+                f"{edge:6.0f}" for edge in fields.get("box", ())
+            )
         if "present" in fields:
             line += "  yes" if fields["present"] else "  no "
         if threshold := thresholds.get(fields["label"]):

@@ -67,7 +67,7 @@ def answer_row(task: Task, labels: Sequence[str], outputs: Outputs, top: int) ->
             row |= {f"{field}{rank}": value for field, value in prediction._asdict().items()}
         return row
     if task.name == "multi-label":
-        row["labels"] = joined(labels, task.decide(outputs, labels))
+        row["predicted_labels"] = joined(labels, task.decide(outputs, labels))
     prefix = "predicted" if task.name == "regress" else "probability"
     return row | {f"{prefix}_{label}": value for label, value in zip(labels, outputs.tolist(), strict=True)}
 

@@ -1,31 +1,31 @@
-"""Evaluates models on a data set: chooses the images to score, predicts their classes and boxes, and compares."""
+"""Evaluates models on a data set: predicts each chosen image's outputs and boxes, and compares them with the truth."""
 
 import os
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from functools import partial
-from itertools import chain
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Unpack
 
-from vggnet import datasets
-from vggnet.datasets import Annotation, Dataset
+import numpy as np
+
+from vggnet.datasets import Annotation
 from vggnet.datasets.folders import require_images
-from vggnet.datasets.parts import left_out, relative_names
-from vggnet.datasets.split_rules import mentioned_split
 from vggnet.errors import PictureError, VGGError
 from vggnet.images import UnknownRangeError
-from vggnet.tasks.classify import Classifier, Prediction, top_classes
+from vggnet.tasks.answers import predictions, top_classes
+from vggnet.tasks.classify import Classifier
 from vggnet.tasks.ensemble import Ensemble
-from vggnet.tasks.evaluate.evaluation import TOP, BoxScore, Evaluation, Outcome
+from vggnet.tasks.evaluate.evaluation import TOP, BoxScore, Evaluation, Outcome, require_classes
 from vggnet.tasks.evaluate.journal import ImageRecord, Journal
-from vggnet.tasks.members import InferenceOptions, Models, shared_labels
+from vggnet.tasks.evaluate.report import Report
+from vggnet.tasks.evaluate.report_files import check_report_folder, save_report
+from vggnet.tasks.evaluate.selection import Selection, Targets, select
+from vggnet.tasks.members import InferenceOptions, Models
 from vggnet.utils.progress import Progress, no_progress
-from vggnet.weights import Label
+from vggnet.weights.task import Outputs, Thresholds
 
-type Targets = Mapping[Path, Sequence[int]]
-"""Each image's true classes: one index, or one for each of its annotation's labels."""
+MAX_FLOAT64_OUTPUTS = 100
+"""More are kept as float32, in which 50,000 images of 1000 classes take 200 MB."""
 
 
 def evaluate(
@@ -33,15 +33,19 @@ def evaluate(
     model: Models = "vgg16",
     *,
     labels: str | os.PathLike[str] | None = None,
+    label_column: str | None = None,
+    thresholds: Thresholds | None = None,
+    report: str | os.PathLike[str] | None = None,
     progress: Progress = no_progress,
     **options: Unpack[InferenceOptions],
 ) -> Evaluation:
-    """Measure a model's errors on class folders, or on the images for which `labels` gives labels or boxes.
+    """Measure a model's quality on class folders, or on the images for which `labels` gives labels or boxes.
 
-    For a model that predicts boxes, annotations are looked for in the folder. Of a split data set, `val` is scored,
-    or else `test`. A call that was interrupted resumes where it stopped.
+    For a model that predicts boxes, several labels or numbers, files of labels are looked for in the folder. Of a split
+    data set, `val` is scored, or else `test`. `report` is a folder for the plots and the sheet of worst mistakes.
+    A call that was interrupted resumes where it stopped.
     """
-    with evaluating(folder, model, labels, progress, options) as result:
+    with evaluating(folder, model, labels, label_column, thresholds, report, progress, options) as result:
         return result
 
 
@@ -50,145 +54,81 @@ def evaluating(
     folder: str | os.PathLike[str],
     model: Models,
     labels: str | os.PathLike[str] | None,
+    label_column: str | None,
+    thresholds: Thresholds | None,
+    report_folder: str | os.PathLike[str] | None,
     progress: Progress,
     options: InferenceOptions,
+    *,
+    for_confusion: bool = False,
 ) -> Iterator[Evaluation]:
     """Do as `evaluate`, but keep the journal until the block ends well, so that a failure to save costs no work."""
     root = Path(folder).expanduser()
-    label_path = Path(labels).expanduser() if labels else None
-    if label_path:
-        scored_folder, dataset = _select_by_labels(root, label_path)
-    else:
-        require_images(root)
+    source = Path(labels).expanduser() if labels else None
+    require_images(root)
+    if source and not source.exists():
+        raise VGGError(f"cannot read {source}: there is no such file or folder")
+    if report_folder:
+        check_report_folder(Path(report_folder).expanduser())
     ensemble = Ensemble(model, options)  # only now, since it may take a download
-    classes = shared_labels(ensemble.members)
-    if not label_path and any(member.predicts_boxes for member in ensemble.members) and datasets.has_boxes(root):
-        label_path = root
-        scored_folder, dataset = _select_by_labels(root, root)
-    elif not label_path:
-        scored_folder, dataset = _select_by_class_folders(root, classes)
-    origin = label_path or f"with no --labels, the folders in {scored_folder} are the labels"
-    targets = _match_targets(dataset, classes, origin)
-
-    with_boxes = bool(dataset.annotations)
-    with Journal(scored_folder, ensemble.members, with_boxes) as journal:
-        records, unreadable, resumed = _predict(ensemble, journal, targets, with_boxes, progress)
-        flaws = {
-            path: flaw
-            for path, annotation in dataset.annotations.items()
-            if path in records and (flaw := annotation.flaw(records[path].size))
-        }
-        valid = {path: annotation for path, annotation in dataset.annotations.items() if path not in flaws}
-        scored = (path for path in targets if path in records)
-        yield Evaluation(
-            folder=scored_folder,
-            protocols=[(member.name, member.protocol) for member in ensemble.members],
-            class_names=[label.name for label in classes],
-            outcomes=[_score(path, records[path], targets[path], valid.get(path)) for path in scored],
-            unreadable=unreadable,
-            flawed=[*dataset.faulty, *flaws.items()],
-            unlabelled=dataset.unlabelled,
-            absent=list(dataset.absent),
-            resumed=resumed,
-            notes=list(dataset.notes),
-        )
+    classifier = Classifier(ensemble, thresholds=thresholds)
+    if for_confusion:
+        require_classes(classifier.task, "confusion matrix")
+    selection = select(root, source, label_column, classifier)
+    with Journal(selection.folder, ensemble.members, bool(selection.dataset.annotations)) as journal:
+        result = _evaluation(ensemble, classifier, selection, journal, progress)
+        yield result
+        if report_folder:
+            save_report(result.report, report_folder, ensemble, summary=result.summary())
 
 
-# Choosing the images
-
-
-def _select_by_class_folders(root: Path, classes: Sequence[Label]) -> tuple[Path, Dataset]:
-    """Return the folder to score and its images. The model's classes settle which folders are classes."""
-    splits = datasets.splits(root)
-    if splits.keys() == {"train"}:
-        raise VGGError(f"{root} has no val or test folder: to score the training images, give {splits['train']}")
-    folder = splits.get("val") or splits.get("test", root)
-    dataset = datasets.from_folders(folder, partial(datasets.are_among, classes))
-    if not dataset.examples:
-        raise VGGError(f"no image in {folder} has a label: put them in class folders, or give --labels")
-    strays = left_out("being neither a class folder nor an image in one", relative_names(root, dataset.others))
-    return folder, _held_out_part(_with_notes(dataset, *strays, *_unsplit_notes(root, splits)), folder)
-
-
-def _select_by_labels(root: Path, label_path: Path) -> tuple[Path, Dataset]:
-    """Return the folder to score and its images: those labelled in `val`, else in `test`, else all that are.
-
-    A file that is not named for the folder to score is matched with the images of every split, as in training, since
-    the splits may number their images alike.
-    """
-    splits = datasets.splits(root)
-    split = "val" if "val" in splits else "test"
-    if split in splits and (label_path.is_dir() or mentioned_split(label_path.stem) == split):
-        with suppress(VGGError):  # the labels may be of other images, or else the error recurs below
-            return splits[split], _with_notes(_read_labels(splits[split], label_path), *_unsplit_notes(root, splits))
-    dataset = _read_labels(root, label_path)
-    if not splits:
-        return root, dataset
-    paths = [path for path, _ in dataset.examples]
-    if all(dataset.splits.get(path, "train") == "train" and path.is_relative_to(splits["train"]) for path in paths):
-        raise VGGError(
-            f"{label_path} labels only training images: give labels for val or test images or, "
-            f"to score the training images, give {splits['train']} as the folder"
-        )
-    folder = next((folder for folder in splits.values() if all(path.is_relative_to(folder) for path in paths)), root)
-    dataset = dataset._replace(unlabelled=[path for path in dataset.unlabelled if path.is_relative_to(folder)])
-    return folder, dataset if folder == root else _with_notes(dataset, *_unsplit_notes(root, splits))
-
-
-def _read_labels(folder: Path, label_path: Path) -> Dataset:
-    dataset = datasets.from_labels(folder, label_path, task="classify")  # any that the model lacks are refused later
-    if not dataset.examples:
-        cause = " ({}: {})".format(*dataset.faulty[0]) if dataset.faulty else ""
-        if dataset.absent and not cause:
-            cause = ", which is about other images, or by its name or rows another split's: give this folder's labels"
-        raise VGGError(f"no image in {folder} has a label in {label_path}{cause}")
-    return _held_out_part(dataset, folder)
-
-
-def _held_out_part(dataset: Dataset, folder: Path) -> Dataset:
-    """Return the validation images of a split data set, or else its test images. Return any other set whole."""
-    if not dataset.is_split:
-        return dataset
-    split = "val" if dataset.of_split("val") else "test"
-    if not (examples := dataset.of_split(split)):
-        raise VGGError(f"some images in {folder} are marked for training, and none as val or test: mark those to score")
-    counts = Counter(dataset.splits.get(path, "no split") for path, _ in dataset.examples)
-    others = ", ".join(f"{count:,} in {name}" for name, count in counts.items() if name != split)
-    return _with_notes(dataset._replace(examples=examples), f"scoring the {split} split, and not {others}")
-
-
-def _with_notes(dataset: Dataset, *notes: str) -> Dataset:
-    return dataset._replace(notes=[*dataset.notes, *notes])
-
-
-def _unsplit_notes(root: Path, splits: Mapping[str, Path]) -> list[str]:
-    unsplit = datasets.outside(root, splits.values()) if splits else []
-    return left_out("being in no split", relative_names(root, unsplit))
-
-
-def _match_targets(dataset: Dataset, classes: Sequence[Label], origin: Path | str) -> Targets:
-    """Match each image's labels to the model's classes. An error names `origin`, which is where the labels are from."""
-    labels = {example.path: example.labels(dataset.annotations) for example in dataset.examples}
-    try:
-        indices = datasets.match_labels(chain.from_iterable(labels.values()), classes)
-    except VGGError as error:
-        raise VGGError(f"{origin}: {error}") from None
-    return {path: [indices[name] for name in names] for path, names in labels.items()}
-
-
-# Predicting and scoring
+def _evaluation(
+    ensemble: Ensemble, classifier: Classifier, selection: Selection, journal: Journal, progress: Progress
+) -> Evaluation:
+    folder, dataset, targets = selection
+    records, unreadable, resumed = _predict(ensemble, classifier, journal, selection, progress)
+    flaws = {
+        path: flaw
+        for path, annotation in dataset.annotations.items()
+        if path in records and (flaw := annotation.flaw(records[path].size))
+    }
+    valid = {path: annotation for path, annotation in dataset.annotations.items() if path not in flaws}
+    paths = [path for path in targets if path in records]
+    outputs = np.stack([records[path].outputs for path in paths])
+    truth = np.zeros(outputs.shape, float if classifier.task.name == "regress" else bool)
+    outcomes = []
+    for row, path in zip(truth, paths, strict=True):
+        if classifier.task.name == "classify":
+            outcomes.append(_score(classifier, path, records[path], targets[path], valid.get(path)))
+            row[outcomes[-1].truth] = True
+        else:
+            row[targets[path]] = list(dataset.targets[path].values()) if dataset.targets else True
+    return Evaluation(
+        folder=folder,
+        protocols=[(member.name, member.protocol) for member in ensemble.members],
+        report=Report(classifier.task, classifier.names, paths, truth, outputs),
+        outcomes=outcomes,
+        unreadable=unreadable,
+        flawed=[*dataset.faulty, *flaws.items()],
+        unlabelled=dataset.unlabelled,
+        absent=list(dataset.absent),
+        resumed=resumed,
+        notes=list(dataset.notes),
+    )
 
 
 def _predict(
-    ensemble: Ensemble, journal: Journal, targets: Targets, with_boxes: bool, progress: Progress
+    ensemble: Ensemble, classifier: Classifier, journal: Journal, selection: Selection, progress: Progress
 ) -> tuple[dict[Path, ImageRecord], list[tuple[Path, str]], int]:
     """Return each readable image's record, the other images with their causes, and how many records were resumed."""
+    targets, with_boxes = selection.targets, bool(selection.dataset.annotations)
     records = {}
     for path, target in targets.items():
-        if (record := journal.lookup(path)) and (not with_boxes or record.boxes.keys() >= set(target)):
+        record = journal.lookup(path)
+        if record and (not with_boxes or record.boxes.keys() >= set(_to_locate(classifier, record.outputs, target))):
             records[path] = record
     pending = {path: target for path, target in targets.items() if path not in records}
-    results = _locate(ensemble, pending) if with_boxes else _classify(ensemble, pending)
+    results = _locate(ensemble, classifier, pending) if with_boxes else _classify(classifier, pending)
     unreadable = []
     for path, result in zip(pending, progress(results, total=len(pending)), strict=True):
         if isinstance(result, UnknownRangeError):  # the image is not damaged, and the figures would be wrong without it
@@ -203,35 +143,46 @@ def _predict(
     return records, unreadable, len(targets) - len(pending)
 
 
-def _classify(ensemble: Ensemble, targets: Targets) -> Iterator[ImageRecord | PictureError]:
-    for _, result in Classifier(ensemble).each(list(targets), TOP):
-        yield result if isinstance(result, PictureError) else ImageRecord(result, size=(0, 0), boxes={})
+def _classify(classifier: Classifier, targets: Targets) -> Iterator[ImageRecord | PictureError]:
+    for _, result in classifier.outputs(list(targets)):
+        yield result if isinstance(result, PictureError) else ImageRecord(_compact(result), size=(0, 0), boxes={})
 
 
-def _locate(ensemble: Ensemble, targets: Targets) -> Iterator[ImageRecord | PictureError]:
-    """Yield each image's top classes, with a box for each of those and for each of its true classes."""
-    from vggnet.tasks.locate.locator import Locator  # which imports SciPy, and plain labels can spare that time
+def _locate(ensemble: Ensemble, classifier: Classifier, targets: Targets) -> Iterator[ImageRecord | PictureError]:
+    """Yield each image's probabilities, with the boxes that its score needs."""
+    from vggnet.tasks.locate.locator import Locator  # which imports SciPy
 
     for target, (_, image) in zip(targets.values(), Locator(ensemble).score_each(list(targets)), strict=True):
         if isinstance(image, PictureError):
             yield image
             continue
-        top = top_classes(image.probabilities, TOP)
-        located = image.locate(list(dict.fromkeys([*top, *target])))
-        predictions = [Prediction(index, label, probability) for index, label, probability, _ in located[: len(top)]]
-        yield ImageRecord(predictions, image.size, {item.index: item.box for item in located})
+        outputs = _compact(image.probabilities)
+        located = image.locate(_to_locate(classifier, outputs, target))
+        yield ImageRecord(outputs, image.size, {item.index: item.box for item in located})
 
 
-def _score(path: Path, record: ImageRecord, target: Sequence[int], annotation: Annotation | None) -> Outcome:
+def _to_locate(classifier: Classifier, probabilities: Outputs, target: Sequence[int]) -> list[int]:
+    """Return an image's top classes and its true ones."""
+    return list(dict.fromkeys([*top_classes(classifier.task, classifier.names, probabilities, TOP), *target]))
+
+
+def _compact(outputs: Outputs) -> Outputs:
+    return outputs.astype(np.float32) if len(outputs) > MAX_FLOAT64_OUTPUTS else outputs
+
+
+def _score(
+    classifier: Classifier, path: Path, record: ImageRecord, target: Sequence[int], annotation: Annotation | None
+) -> Outcome:
     """Compare an image's predictions with its true classes, and with its annotated boxes if it has any."""
-    top = [prediction.index for prediction in record.predictions]
+    predicted = predictions(classifier.task, classifier.names, record.outputs, TOP)
+    top = [prediction.index for prediction in predicted]
     truth = next((index for index in top if index in target), target[0])
     if not annotation:
-        return Outcome(path, truth, record.predictions)
+        return Outcome(path, truth, predicted)
 
     def overlap(index: int) -> float:
         names = [name for name, true_index in zip(annotation.labels, target, strict=True) if true_index == index]
         return annotation.overlap(names, record.boxes[index])
 
     score = BoxScore([record.boxes[index] for index in top], list(map(overlap, top)), overlap(target[0]))
-    return Outcome(path, truth, record.predictions, score)
+    return Outcome(path, truth, predicted, score)

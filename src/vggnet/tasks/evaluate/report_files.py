@@ -14,7 +14,7 @@ from vggnet.images import Picture
 from vggnet.tasks.ensemble import Ensemble
 from vggnet.tasks.evaluate.report import Mistake, Report, Summary, wilson
 from vggnet.tasks.members import AnyModel, InferenceOptions
-from vggnet.utils.files import replacing, save_figure, write_csv
+from vggnet.utils.files import check_writable, replacing, save_figure, write_csv
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -73,6 +73,14 @@ def save_report(
     write_csv(root / "per_class.csv", [_flattened(row._asdict()) for row in report.per_class or report.per_output])
     for name, figure in figures.items():
         save_figure(figure, root / name, dpi=100, bbox_inches="tight")
+
+
+def check_report_folder(folder: Path) -> None:
+    """Raise `VGGError` unless a report could be written to this folder, which need not exist yet."""
+    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not nearest.is_dir():
+        raise VGGError(f"{nearest} is a file, and a report needs a folder")
+    check_writable(nearest / REPORT_PAGE)
 
 
 def confusion_figure(report: Report) -> Figure:

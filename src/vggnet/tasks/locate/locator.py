@@ -94,7 +94,9 @@ class Locator:
         check_whole("top", top, 1)
         indices = self.indices(classes)
         ranked = partial(top_classes, shared_task(self.members), [label.name for label in self.labels], top=top)
-        return map_results(lambda image: image.locate(indices or ranked(image.probabilities)), self.score_each(pictures))
+        return map_results(
+            lambda image: image.locate(indices or ranked(image.probabilities)), self.score_each(pictures)
+        )
 
     def score_each(self, pictures: Iterable[Picture]) -> Results[ScoredImage]:
         """Yield each image with its probabilities, for a caller that then chooses which classes to locate."""
@@ -130,9 +132,7 @@ class Locator:
         probabilities = mean_outputs(map(_mean_scores, classifiers))
         return ScoredImage(image.size, probabilities, partial(self._locate, image, probabilities))
 
-    def _locate(
-        self, image: ImageViews[LayerMaps], probabilities: Outputs, classes: Sequence[int]
-    ) -> list[Located]:
+    def _locate(self, image: ImageViews[LayerMaps], probabilities: Outputs, classes: Sequence[int]) -> list[Located]:
         if self._evidence:
             width, height = (min(MAX_GRID_SIDE, side * GRID_SIDE // min(image.size)) for side in image.size)
             grid = width, height
