@@ -157,7 +157,10 @@ def test_the_command(command, data, tmp_path):
     status, out, err = command("evaluate", folder, "--model", model, *outputs)
     assert (status, out) == (2, "")
     assert "--overwrite" in err
-    assert "dense, shorter side 36 pixels, mirrored" in command("evaluate", folder, "--model", model, "--protocol", "dense")[1]
+    assert (
+        "dense, shorter side 36 pixels, mirrored"
+        in command("evaluate", folder, "--model", model, "--protocol", "dense")[1]
+    )
 
 
 def test_progress_outlives_a_failure_to_save(data, command, monkeypatch, journals):

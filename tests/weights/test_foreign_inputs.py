@@ -190,7 +190,10 @@ def test_a_keras_classifier_sees_the_whole_of_a_square_image(tmp_path, name, siz
     for source in (path, tmp_path / "own.safetensors"):
         found = vggnet.Classifier(source, convention=f"x/255@{size}")(image)
         assert relative_error([one.probability for one in found], expected) < 1e-5
-        assert str(vggnet.Locator(source, convention=f"x/255@{size}").members[0].protocol) == f"dense, shorter side {size} pixels"
+        assert (
+            str(vggnet.Locator(source, convention=f"x/255@{size}").members[0].protocol)
+            == f"dense, shorter side {size} pixels"
+        )
 
 
 @pytest.mark.parametrize(
