@@ -137,6 +137,11 @@ def test_classes_as_csv(make, paths, command):
     assert [row["label1"] for row in rows] == [["ant", "'=bee", "cat"][index] for index in scores.argmax(1)]
 
 
+def test_a_threshold_follows_its_renamed_class(make):
+    net = vggnet.load(make("classify", cat=0.2)[0], labels=["cat", "dog", "eel"])
+    assert net.task.thresholds == (("eel", 0.2),)
+
+
 def test_ensembles_must_agree(make):
     with pytest.raises(vggnet.VGGError, match=r"is classify and .* is multi-label"):
         vggnet.Classifier([make("classify")[0], make("multi-label")[0]])
@@ -181,7 +186,9 @@ def test_numbers_are_matched_by_heading(make, paths, tmp_path, command):
         assert data["r2"] == pytest.approx(metrics.r2_score(truth[:, column], scores), abs=1e-4)
         assert data["mean_absolute_error"] == pytest.approx(abs(truth[:, column] - scores[:, 0].numpy()).mean(), 1e-4)
     assert "no confusion matrix" in command(*arguments, "--confusion", "confusion.png")[2]
-    assert command(*arguments, "--report", "out/report")[0] == 0 and Path("out/report/mistakes.png").exists()
+    assert command(*arguments, "--report", "out/report", "--results", "out/report/rows.csv")[0] == 0
+    assert Path("out/report/mistakes.png").exists()
+    assert [float(row["true_age"]) for row in read_table("out/report/rows.csv")] == pytest.approx(truth[:, 1])
     assert "--overwrite" in command(*arguments, "--report", "out/report")[2]
     assert "is a file" in command(*arguments, "--report", table)[2]
     write_table(table, "weight", paths, truth[:, :1])

@@ -14,10 +14,13 @@ from support import CAT, random_net, write_noise
 
 import vggnet
 from vggnet import datasets
+from vggnet.architecture import Architecture, Conv, FullyConnected, MaxPool, ReLU
 from vggnet.plots import report as plots
+from vggnet.tasks.ensemble import Ensemble
 from vggnet.tasks.evaluate.metrics import Calibration, Ranking
 from vggnet.tasks.evaluate.report import Report
 from vggnet.tasks.evaluate.report_files import REPORT_FILES, save_report
+from vggnet.tasks.locate.locator import image_heat
 from vggnet.weights import Task
 
 NAMES = ["<b>ant", "=1+1", r"$\oops$", "_dog\x1b"]
@@ -170,6 +173,15 @@ def test_the_sheet_has_the_heat_of_the_wrong_class_by_each_images_own_model(tmp_
         assert panel.heat.max() == 1
         np.testing.assert_array_equal(panel.heat, vggnet.Locator(net).heat(path, wrong)[0])
     assert (panels[2].image, panels[2].truth) == (None, "true: b")
+
+
+def test_an_oblong_model_has_heat_for_an_upright_image(tmp_path):
+    trunk = Conv("conv1_1", channels=4), ReLU("relu1_1"), MaxPool("pool1")
+    net = random_net(
+        Architecture("oblong", (*trunk, FullyConnected("fc8", channels=2, kernel=4, kernel_width=8)), 8, image_width=16)
+    )
+    heat = image_heat(Ensemble(net, {}), write_noise(tmp_path / "1.png", size=(90, 30)), [0, 1])
+    assert (heat.shape, heat.max()) == ((2, 54, 18), 1)
 
 
 def test_the_files_replace_an_earlier_report_and_are_never_data(tmp_path):

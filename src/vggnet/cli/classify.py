@@ -60,10 +60,9 @@ def classify(
 
     def rows() -> Iterator[dict[str, object]]:
         for path, outputs in progress(classifier.outputs(files), total=len(files)):
+            result = outputs if isinstance(outputs, PictureError) else answers(task, names, outputs, top)
             with suppress(BrokenPipeError) if results else nullcontext():  # a closed pipe does not cost the file
-                printer.print(
-                    path, outputs if isinstance(outputs, PictureError) else answers(task, names, outputs, top)
-                )
+                printer.print(path, result)
             if isinstance(outputs, PictureError):
                 yield {"path": path, "error": str(outputs)}
             elif results:
@@ -124,9 +123,8 @@ def _as_table(path: object, predictions: Predictions, thresholds: Mapping[str, f
         if "value" in fields:
             line = f"  {label}  {format_number(fields['value'])}"
         else:
-            line = f"  {fields['probability']:6.1%}  {label}" + "".join(
-                f"{edge:6.0f}" for edge in fields.get("box", ())
-            )
+            box = "".join(f"{edge:6.0f}" for edge in fields.get("box", ()))
+            line = f"  {fields['probability']:6.1%}  {label}{box}"
         if "present" in fields:
             line += "  yes" if fields["present"] else "  no "
         if threshold := thresholds.get(fields["label"]):

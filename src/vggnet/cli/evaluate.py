@@ -8,6 +8,7 @@ from typer import Argument, Exit, Option
 
 from vggnet.cli import options
 from vggnet.cli.output import check_output, progress, report_unreadable, show, warn, warn_skipped
+from vggnet.errors import VGGError
 from vggnet.utils.files import PLOT_FORMATS
 
 if TYPE_CHECKING:
@@ -44,14 +45,12 @@ def evaluate(
     with boxes, the localisation error. To resume after an interruption, run the same command again.
     """
     from vggnet import images
-    from vggnet.datasets.folders import REPORT_FILES
     from vggnet.tasks.evaluate.evaluator import evaluating
 
+    if report:
+        _check_report(report, overwrite, [path for path in (results, confusion) if path])
     check_output(results, overwrite, ".csv")
     check_output(confusion, overwrite, *PLOT_FORMATS)
-    if report and report.is_dir():
-        for name in REPORT_FILES:
-            check_output(report / name, overwrite, Path(name).suffix)
     images.configure_pillow()
     settings = options.inference_options(protocol, scales, mirror, threads, device, convention, pixel_range, precision)
     with evaluating(
@@ -78,6 +77,20 @@ def evaluate(
                 result.plot_confusion(confusion)
     if failed:
         raise Exit(1)
+
+
+def _check_report(folder: Path, overwrite: bool, other_outputs: list[Path]) -> None:
+    """Refuse a report that could not be written. Make its folder now if other outputs are to go there too."""
+    from vggnet.tasks.evaluate.report_files import REPORT_FILES, check_report_folder
+
+    check_report_folder(folder)
+    for path in other_outputs:
+        if path.parent.resolve() == folder.resolve():
+            if path.name in REPORT_FILES:
+                raise VGGError(f"the report writes {path} itself: choose another name")
+            folder.mkdir(parents=True, exist_ok=True)
+    for name in REPORT_FILES if folder.is_dir() else ():
+        check_output(folder / name, overwrite, Path(name).suffix)
 
 
 def report_left_out(result: Evaluation) -> None:

@@ -166,6 +166,7 @@ def _with_images(
 
     pixel_range = ensemble.members[0].protocol.pixel_range if ensemble else options.get("pixel_range")
     with suppress(PictureError):
+        picture = images.rereadable(picture)
         panel = panel._replace(image=images.read(picture, THUMBNAIL, pixel_range=pixel_range))
         if ensemble:
             panel = panel._replace(heat=image_heat(ensemble, picture, [output])[0])

@@ -13,6 +13,7 @@ from vggnet.datasets import match_labels
 from vggnet.errors import VGGError, check_choice, check_whole
 from vggnet.images import Picture
 from vggnet.images.boxes import Box, Size
+from vggnet.images.geometry import covering_scale
 from vggnet.images.protocols import Pixels, whole
 from vggnet.tasks.answers import top_classes
 from vggnet.tasks.classify import mean_outputs
@@ -154,12 +155,16 @@ def image_heat(
 ) -> Floats:
     """Do as `Locator.heat`, for these outputs of a model of any task."""
     member = ensemble.members[0]
-    layer = layer or member.model.architecture.feature_layer
-    image = images.read(picture, member.protocol.scales[0], pixel_range=member.protocol.pixel_range)
+    architecture, scale = member.model.architecture, member.protocol.scales[0]
+    layer = layer or architecture.feature_layer
+    read = partial(images.read_sized, images.rereadable(picture), pixel_range=member.protocol.pixel_range)
+    image, size = read(scale)
+    if architecture.image_width:  # an oblong input may need a larger image
+        image, _ = read(covering_scale(size, (architecture.image_width, architecture.size), scale))
     (frame,) = whole(image.size)
     with _one_blas_thread:
         view = View(frame, heat_maps(member, np.asarray(image), outputs, layer, method, ensemble.threads))
-        return stretch_to_unit(stitch(member.model.architecture, layer, [view], image.size)).astype(np.float32)
+        return stretch_to_unit(stitch(architecture, layer, [view], image.size)).astype(np.float32)
 
 
 def _mean_scores(views: MemberViews[LayerMaps]) -> MemberViews[Floats]:
