@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 from PIL import Image
 
+from vggnet.analysis.text import format_si
 from vggnet.plots.slide import BLUE, GREEN, GREY, INK, ORANGE, PINK, PLUM, STYLE, Plot
 from vggnet.utils.text import drawable
 
@@ -112,7 +113,7 @@ def reliability(
         axes.grid()
         axes.legend(loc="upper left", bbox_to_anchor=(1.02, 1))
         bars = below.bar(stated, counts, 0.02, color=BLUE)
-        below.bar_label(bars, [f"{count:,}" if count < 10_000 else f"{count // 1000:,}k" for count in counts], size=8)
+        below.bar_label(bars, [format_si(count).replace(" ", "") for count in counts], size=8)
         below.set(xlabel=f"predicted probability of {subject}", ylabel="count", yticks=[], ymargin=0.3)
     return figure
 

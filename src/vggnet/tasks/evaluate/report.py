@@ -257,7 +257,7 @@ class Report:
             return [("mean R²", _number(self.r2))]
         (row,) = self.per_output
         error = _number(row.mean_absolute_error, row.mean_absolute_error_interval, "95% interval ")
-        baseline = format_number(abs(self.truth - np.median(self.truth)).mean())
+        baseline = format_number(abs(self.truth - np.median(self.truth)).mean(), 3)
         return [
             ("predicting", row.label),
             ("R²", _number(row.r2, row.r2_interval, "95% interval ")),
