@@ -52,6 +52,16 @@ class StrictCommand(TyperCommand):
                 raise VGGError(f"{option.opts[0]} takes one value, but was given {' and '.join(map(repr, values))}")
         return super().parse_args(ctx, args)
 
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        """List the options, in sections if the command's function has `help_topics`."""
+        if not (topics := getattr(self.callback, "help_topics", None)):
+            return super().format_options(ctx, formatter)
+        records = {parameter.opts[0].lstrip("-"): parameter.get_help_record(ctx) for parameter in self.get_params(ctx)}
+        arguments = (parameter.opts[0] for parameter in self.params if not isinstance(parameter, TyperOption))
+        for title, names in {"Arguments": " ".join(arguments), **topics}.items():
+            with formatter.section(title):
+                formatter.write_dl([records[name] for name in names.split()], col_max=26)
+
 
 def build_app(arguments: Sequence[str]) -> Typer:
     """Return the application. If the arguments name a command it has only that one, which starts 50 ms sooner."""

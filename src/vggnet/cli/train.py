@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import asdict, fields
+from dataclasses import fields
 from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -14,17 +14,30 @@ from typer import Option
 from vggnet.cli import evaluate, options
 from vggnet.cli.output import check_output, failure_as_data, progress, report_unreadable, say, show
 from vggnet.errors import VGGError
+from vggnet.training.recipes import RECIPES
 from vggnet.training.settings import Recipe
 from vggnet.utils.text import printable
 
 if TYPE_CHECKING:
     from vggnet.datasets.parts import Parts
     from vggnet.tasks.members import InferenceOptions
-    from vggnet.training.train import TrainResult
 
 COMMON_OPTIONS = {"folder", "out", "recipe", "models", "overwrite", "as_json"}
 SVM_OPTIONS = {"protocol", "scales", "mirror", "threads", "device", "convention", "pixel_range", "task"}
 RECIPE_HELP = "finetune, modern (from scratch), paper, svm, localise, paper-localise, or a TOML file."
+HELP_TOPICS = {
+    "Options": "out recipe model overwrite json help",
+    "Labels and images": "labels task label-column balance pixel-range",
+    "Validation": "holdout folds group-column keep calibrate threshold",
+    "Augmentation": "flip vertical-flip rotation contrast cutmix size scales padding",
+    "Fine-tuning": "tune head freeze-hidden freeze-statistics probe pretrained convention",
+    "Optimisation": "epochs batch lr trunk-lr-factor optimiser schedule warmup momentum weight-decay dropout "
+    "channel-dropout label-smoothing seed",
+    "Hardware": "device threads micro-batch accelerate checkpoint-seconds",
+    "Training from scratch": "width blocks batch-norm hidden init",
+    "The paper's methods": "protocol mirror colour-shift patience drops init-from grow regression box-weight",
+}
+"""The sections of --help, with their options in order."""
 
 
 def _with_setting_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -33,48 +46,69 @@ def _with_setting_options(command: Callable[..., None]) -> Callable[..., None]:
     for setting in fields(Recipe):
         if help_text := setting.metadata.get("help"):
             kind = next((kind for kind in (bool, int, float) if setting.type in (kind, kind | None)), str)
+            help_text += _default_note(getattr(RECIPES["finetune"], setting.name))
             option = Annotated[kind | None, Option(metavar=setting.metadata["metavar"], help=help_text)]  # type: ignore[valid-type]
             parameters.append(Parameter(setting.name, Parameter.KEYWORD_ONLY, default=None, annotation=option))
     command.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+    command.help_topics = HELP_TOPICS  # type: ignore[attr-defined]
     return command
+
+
+def _default_note(value: object) -> str:
+    return "" if value is None else f"  [default: {('off', 'on')[value] if isinstance(value, bool) else value}]"
 
 
 @_with_setting_options
 def train(
     context: typer.Context,
-    folder: Annotated[Path, typer.Argument(help="Class folders or annotated images, perhaps in train and val.")],
-    out: Annotated[Path, Option(metavar="RUN", help="The folder that gets model.safetensors.")],
+    folder: Annotated[Path, typer.Argument(help="Class folders or labelled images, perhaps in train and val.")],
+    out: Annotated[Path, Option(metavar="RUN", help="The folder that gets model.safetensors and the report.")],
     recipe: Annotated[str, Option(metavar="NAME|FILE", help=RECIPE_HELP)] = "finetune",
     models: Annotated[
-        list[str] | None, Option("--model", metavar="NAME|FILE", help="A name, a model or an architecture; vgg16.")
+        list[str] | None,
+        Option("--model", metavar="NAME|FILE", help="A name, a model file or an architecture.  [default: vgg16]"),
     ] = None,
     convention: options.Convention = None,
     labels: options.Labels = None,
+    thresholds: options.Thresholds = None,
     pixel_range: options.PixelRange = None,
     scales: Annotated[
-        str | None, Option(metavar="S[,S]", help="One stage at this shorter side, or range. For svm, as for embed.")
+        str | None,
+        Option(
+            metavar="N[,N]", help="Resize the shorter side to this, or to a length in this range.  [default: 224,320]"
+        ),
     ] = None,
     protocol: options.Protocol = None,
     mirror: Annotated[bool | None, Option(help="For svm: also use each view's mirror image.")] = None,
-    device: Annotated[str | None, Option(metavar="NAME", help="cpu, cuda or cuda:N; any GPU, but cpu for svm.")] = None,
-    accelerate: Annotated[bool | None, Option(help="On a CPU, use the engine, as by default.")] = None,
-    checkpoint_seconds: Annotated[float | None, Option(min=0, metavar="N", help="Between checkpoints; 60.")] = None,
+    device: Annotated[
+        str | None, Option(metavar="NAME", help="cpu, cuda, cuda:N, mps or xpu.  [default: any GPU, but cpu for svm]")
+    ] = None,
+    accelerate: Annotated[bool | None, Option(help="On a CPU, use the engine.  [default: on]")] = None,
+    checkpoint_seconds: Annotated[
+        float | None, Option(min=0, metavar="N", help="The time between checkpoints.  [default: 60]")
+    ] = None,
     overwrite: options.Overwrite = False,
     threads: options.Threads = None,
     as_json: options.Json = False,
     **settings: Any,
 ) -> None:
-    """Train on your own classes. Options change the recipe. After an interruption, the same command resumes."""
+    """Train on your own images, and report how good the model is. After an interruption, the same command resumes.
+
+    The defaults shown are those of the recipe finetune, for classes.
+    """
     from vggnet import datasets, images
 
     if models and len(models) > 1:
         raise VGGError("a model file holds one network: train on each, then fuse them with several --model")
     model = models[0] if models else None
-    keywords = {key: value for key, value in context.params.items() if value is not None and key not in COMMON_OPTIONS}
+    given = {key: value for key, value in context.params.items() if value not in (None, (), [])}
+    keywords = {key: value for key, value in given.items() if key not in COMMON_OPTIONS}
     if unused := keywords.keys() - SVM_OPTIONS if recipe == "svm" else keywords.keys() & {"mirror"}:
         raise VGGError(f"--{min(unused).replace('_', '-')} does not go with the recipe {recipe}")
     images.configure_pillow()
     if recipe == "svm":
+        if not Recipe(task=settings["task"]).predicts_classes:
+            raise VGGError(f"--task {settings['task']} does not go with the recipe svm")
         inference_options = options.inference_options(
             protocol or "dense", scales, mirror, threads, device, convention, pixel_range
         )
@@ -89,48 +123,10 @@ def train(
     keep_freed_memory()
     result = train_model(folder, out, recipe, progress=progress, say=say, **keywords)
     if result.leads:
-        show(json.dumps(_as_data(result)) if as_json else _as_text(result))
+        unreadable = [failure_as_data(path, cause) for path, cause in result.unreadable]
+        show(json.dumps(result.as_data() | {"unreadable": unreadable}) if as_json else str(result))
         if result.unreadable:
             raise typer.Exit(1)
-
-
-def _as_text(result: TrainResult) -> str:
-    best, last = result.best, result.epochs[-1]
-    classes = "1 class" if len(result.labels) == 1 else f"{len(result.labels):,} classes"
-    boxes = " with boxes" if result.recipe.localises else ""
-    lines = [f"{printable(result.model)}: {classes}{boxes}, trained on {result.images:,} images"]
-    if result.accuracy is not None and result.accuracy_interval:
-        measure = "localisation accuracy" if result.recipe.localises else "accuracy"
-        images = f"{result.val_images:,} {'held-out' if result.held_out else 'validation'} images"
-        lines.append(f"{measure} {_percent(result.accuracy, result.accuracy_interval)} on {images} ({result.protocol})")
-    if best.val_accuracy is None:
-        lines.append(f"training accuracy {last.accuracy:.1%} in the last epoch; nothing was held out")
-    elif result.recipe.keep == "best":
-        lines.append(f"kept epoch {best.epoch} of {last.epoch}")
-        if result.accuracy is not None:
-            lines[-1] += "; each half of those images was scored with the epoch that the other half chose"
-    return "\n".join(lines)
-
-
-def _percent(accuracy: float, interval: tuple[float, float]) -> str:
-    low, high = interval
-    return f"{accuracy:.1%} (95% interval {low:.1%} to {high:.1%})"
-
-
-def _as_data(result: TrainResult) -> dict[str, Any]:
-    return {
-        "model": str(result.model),
-        "labels": result.labels,
-        "images": result.images,
-        "val_images": result.val_images,
-        "held_out": result.held_out,
-        "accuracy": result.accuracy,
-        "accuracy_interval": result.accuracy_interval,
-        "best": result.best._asdict(),
-        "epochs": [epoch._asdict() for epoch in result.epochs],
-        "recipe": asdict(result.recipe),
-        "unreadable": [failure_as_data(path, cause) for path, cause in result.unreadable],
-    }
 
 
 def _train_svm(
@@ -139,7 +135,8 @@ def _train_svm(
     """Fit the SVM, and print its accuracy: on the validation images if there are any, or else cross-validated."""
     from vggnet import datasets
     from vggnet.tasks.evaluate import evaluator
-    from vggnet.tasks.evaluate.report import wilson
+    from vggnet.tasks.evaluate.metrics import wilson
+    from vggnet.tasks.evaluate.report import format_share
     from vggnet.training import svm
     from vggnet.training.run_folder import RunFolder
 
@@ -164,26 +161,27 @@ def _train_svm(
         threads, device = inference.get("threads"), inference.get("device")
         result = None
         if data.val:
-            result = evaluator.evaluate(folder, run.model, progress=progress, threads=threads, device=device)
+            result = evaluator.evaluate(
+                folder, run.model, report=out, progress=progress, threads=threads, device=device
+            )
             evaluate.report_left_out(result)
 
     if result:
-        correct = result.images - result.mistakes(1)
-        accuracy, interval = correct / result.images, wilson(correct, result.images)
-        images = f"{result.images:,} validation images"
+        right, count = result.images - result.mistakes(1), result.images
+        text = result.report.text([("scored on", f"{count:,} validation images"), *result.report.summary()])
     else:
-        accuracy, interval = fit.held_out_accuracy, fit.held_out_interval
-        images = f"{fit.held_out_images:,} training images, by nested cross-validation"
+        right, count = round(fit.held_out_accuracy * fit.held_out_images), fit.held_out_images
+        text = "accuracy " + format_share(right, count, f"{count:,} training images, by nested cross-validation")
     summary = {
         "model": str(run.model),
         "labels": fit.labels,
         "images": fit.images,
         "C": fit.penalty,
-        "accuracy": accuracy,
-        "accuracy_interval": interval,
+        "accuracy": right / count,
+        "accuracy_interval": wilson(right, count),
         "held_out_accuracy": fit.held_out_accuracy,
-        "val": result and evaluate.as_data(result),
+        "val": result and result.as_data(),
     }
-    show(json.dumps(summary) if as_json else f"accuracy {_percent(accuracy, interval)} on {images}")
+    show(json.dumps(summary) if as_json else text)
     if fit.unreadable or (result and result.unreadable):
         raise typer.Exit(1)

@@ -10,13 +10,15 @@ from torch import Tensor
 
 from vggnet.errors import VGGError
 from vggnet.nn.convert import as_array
+from vggnet.training.calibration import Calibration
 from vggnet.training.data.statistics import DatasetStats
 from vggnet.training.metrics import Epoch
+from vggnet.training.recipes import format_2_defaults
 from vggnet.training.run_folder import RunFolder
 from vggnet.weights.formats.tensor_file import write_tensors
 
 METADATA_KEY = "vggnet_checkpoint"
-VERSION = 1
+VERSION = 2
 FINGERPRINT_KEY = "set of pictures"
 """The key of the images' fingerprint in a run's identity."""
 
@@ -37,12 +39,15 @@ class TrainState:
     """The learning rate, loss and accuracy, summed over the steps of the unfinished epoch."""
     feature_length: float | None = None
     """The mean norm of the features on which a linear probe was fitted."""
+    calibration: Calibration | None = None
+    """What cross-validation of the linear probe has found."""
     epochs: list[Epoch] = field(default_factory=list)
     chosen_by_halves: list[Epoch] = field(default_factory=list)
     """The last stage's best epoch so far on each half of the validation images, with that half's loss and accuracy."""
 
     def __post_init__(self) -> None:
-        self.epochs = [Epoch(*epoch) for epoch in self.epochs]  # JSON gives lists
+        self.calibration = self.calibration and Calibration(*self.calibration)  # JSON gives lists
+        self.epochs = [Epoch(*epoch) for epoch in self.epochs]
         self.chosen_by_halves = [Epoch(*epoch) for epoch in self.chosen_by_halves]
 
     @property
@@ -65,7 +70,7 @@ class Checkpoint:
     def write(self, path: Path) -> None:
         """Replace the file at `path`, all at once."""
         state = asdict(self.state)
-        chosen_by_halves = state.pop("chosen_by_halves")  # optional, so it stays out of version 1's fixed fields
+        chosen_by_halves = state.pop("chosen_by_halves")
         metadata = {
             "version": VERSION,
             "identity": self.identity,
@@ -89,7 +94,8 @@ class Checkpoint:
             weights = {key: tensor for key, tensor in tensors.items() if "/" not in key}
             optimiser_state = {key: tensor for key, tensor in tensors.items() if "/" in key}
             state = TrainState(**metadata["position"], chosen_by_halves=metadata.get("chosen_by_halves", []))
-            return cls(metadata["identity"], DatasetStats(**metadata["survey"]), state, weights, optimiser_state)
+            identity = format_2_defaults() | metadata["identity"]
+            return cls(identity, DatasetStats(**metadata["survey"]), state, weights, optimiser_state)
         except VGGError:
             raise
         except (SafetensorError, ValueError, KeyError, TypeError) as error:

@@ -7,23 +7,24 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from math import log
+from pathlib import Path
 
 from torch import Tensor
 
 from vggnet.errors import VGGError
-from vggnet.nn.factory import save
 from vggnet.nn.network import Network
 from vggnet.training import metrics
 from vggnet.training.checkpoint import Checkpoint, Identity, TrainState
 from vggnet.training.context import RunContext
 from vggnet.training.metrics import Epoch, select_epoch
+from vggnet.training.objective import chance_loss, measure_name
 from vggnet.training.optim import count_plateaus, lr_factor
 from vggnet.training.recipes import write_recipe
 from vggnet.training.run_folder import RunFolder
 from vggnet.training.step import StageTrainer, ValidationSums, validation_metrics
 from vggnet.utils.progress import Progress
 from vggnet.utils.threads import prefetch
+from vggnet.weights.formats import native
 
 MAX_LOSS_OVER_CHANCE = 100
 """A run has diverged if its loss is this many times that of a guess."""
@@ -61,7 +62,7 @@ class TrainingLoop:
             self.folder.write_held_out(data.relative_name(example.path) for example in data.val)
 
     def run(self, optimiser_state: Mapping[str, Tensor]) -> None:
-        """Train the remaining stages, and write the model. On Ctrl-C, write a checkpoint and raise it again."""
+        """Train the remaining stages, and write each one's model. On Ctrl-C, write a checkpoint and raise it again."""
         state = self.state
         with defer_interrupts(self.say) as interrupted:
             for number in range(state.stage, len(self.context.recipe.stages) + 1):
@@ -75,6 +76,8 @@ class TrainingLoop:
                 steps = self._steps(trainer, interrupted)
                 for _ in self.progress(steps, total=trainer.steps - state.step, unit=" steps"):
                     pass
+                if not self.context.selects_epoch:
+                    self._save(self.folder.stage_model(number))
         self.context.group.run_on_rank0(self._finish)
 
     def _steps(self, trainer: StageTrainer, interrupted: threading.Event) -> Iterator[None]:
@@ -104,8 +107,7 @@ class TrainingLoop:
     def _check_loss(self, loss: float, step: int) -> None:
         """Stop a run that has diverged."""
         recipe = self.context.recipe
-        chance = log(len(self.context.data.classes)) + (1 + recipe.box_weight if recipe.localises else 0)
-        if not loss < MAX_LOSS_OVER_CHANCE * chance:  # NaN fails too
+        if not loss < MAX_LOSS_OVER_CHANCE * chance_loss(self.context):  # NaN fails too
             raise VGGError(
                 f"the training diverged: the loss is {loss:.3g} at step {step}. Start again with --overwrite and a "
                 f"lower learning rate, such as --lr {recipe.lr / 10:.2g}; --warmup 0.1 or batch norm also helps"
@@ -130,13 +132,14 @@ class TrainingLoop:
         self._check_loss(epoch.val_loss or 0, state.total_steps)
         state.epochs.append(epoch)
         state.sums = [0.0] * 3
-        self.say(str(epoch))
+        self.say(epoch.describe(measure_name(self.context)))
         if group.is_rank0:
             self._tensorboard.add_scalars(epoch.step, {"val/loss": epoch.val_loss, "val/accuracy": epoch.val_accuracy})
-        if select_epoch(state.stage_epochs, recipe.keep) is epoch:
-            group.run_on_rank0(partial(save, self.net, self.folder.stage_model(state.stage)))
-        if self.context.selects_epoch and state.stage == len(recipe.stages):
-            self._choose_by_halves(epoch, halves)
+        if self.context.selects_epoch:
+            if select_epoch(state.stage_epochs, recipe.keep) is epoch:
+                self._save(self.folder.stage_model(state.stage))
+            if state.stage == len(recipe.stages):
+                self._choose_by_halves(epoch, halves)
 
     def _choose_by_halves(self, epoch: Epoch, halves: Sequence[ValidationSums]) -> None:
         """Save the weights for each half of the validation images on which this epoch is the best so far."""
@@ -145,15 +148,19 @@ class TrainingLoop:
         self.state.chosen_by_halves = [select_epoch(pair, "best") for pair in zip(earlier, latest, strict=True)]
         for chosen, path in zip(self.state.chosen_by_halves, self.folder.half_models, strict=True):
             if chosen.step == epoch.step:
-                self.context.group.run_on_rank0(partial(save, self.net, path))
+                self._save(path)
+
+    def _save(self, path: Path) -> None:
+        self.context.group.run_on_rank0(lambda: native.write(self.context.to_model(self.net), path))
 
     def _finish(self) -> None:
+        self._write_metrics()
         if self.context.selects_epoch and not self.state.chosen_by_halves:
             # The checkpoint had no such record, and no epoch was left. No image chose the last weights.
             for path in self.folder.half_models:
-                save(self.net, path)
-        self._write_metrics()
-        self.folder.finish(self.state.stage)
+                native.write(self.context.to_model(self.net), path)
+        if self.context.recipe.folds:  # which come next, and take long
+            self._write_checkpoint({})
 
     def _save_progress(self, trainer: StageTrainer) -> None:
         self._write_metrics()
@@ -172,7 +179,7 @@ class TrainingLoop:
             self._epochs_written = len(epochs)
             metrics.save_history(epochs, self.folder.history)
             title = f"{self.net.architecture.name} on {len(self.context.data.train):,} images"
-            metrics.save_curves(epochs, self.context.recipe.keep, title, self.folder.curves)
+            metrics.save_curves(epochs, self.context.recipe.keep, title, measure_name(self.context), self.folder.curves)
 
     def _describe_stage(self, trainer: StageTrainer) -> str:
         recipe = self.context.recipe
@@ -181,8 +188,8 @@ class TrainingLoop:
         scales = " to ".join(map(str, trainer.stage.scales))
         bound = "at most " if recipe.schedule == "plateau" else ""
         return (
-            f"{prefix}{self.net.architecture.name} with {parameters:,} trainable parameters, at S = {scales}, "
-            f"for {bound}{trainer.steps:,} steps of {recipe.batch} images"
+            f"{prefix}{self.net.architecture.name} with {parameters:,} trainable parameters, "
+            f"for {bound}{trainer.steps:,} steps of {recipe.batch} images, resized to a shorter side of {scales}"
         )
 
 

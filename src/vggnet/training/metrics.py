@@ -36,7 +36,7 @@ class Epoch(NamedTuple):
     """The mean learning rate."""
     loss: float
     accuracy: float
-    """Like `loss`, the mean over the epoch's augmented batches."""
+    """Like `loss`, the mean over the epoch's augmented batches, of the measure that the run's `Objective` names."""
     val_loss: float | None
     val_accuracy: float | None
     """Like `val_loss`, on centre crops. Both are None without validation images."""
@@ -46,11 +46,15 @@ class Epoch(NamedTuple):
         """The validation accuracy, or the training accuracy where there is none."""
         return self.accuracy if self.val_accuracy is None else self.val_accuracy
 
-    def __str__(self) -> str:
-        text = f"epoch {self.epoch}: loss {self.loss:.3f}, accuracy {self.accuracy:.1%}"
+    def describe(self, measure: str) -> str:
+        """Return a line for the user, in which the accuracy is called `measure`."""
+        text = f"epoch {self.epoch}: loss {self.loss:.3f}, {measure} {self.accuracy:.1%}"
         if self.val_accuracy is not None:
-            text += f"; validation loss {self.val_loss:.3f}, accuracy {self.val_accuracy:.1%}"
+            text += f"; validation loss {self.val_loss:.3f}, {measure} {self.val_accuracy:.1%}"
         return f"{text}; learning rate {self.lr:.2g}"
+
+    def __str__(self) -> str:
+        return self.describe("accuracy")
 
 
 def select_epoch(epochs: Sequence[Epoch], keep: str) -> Epoch:
@@ -66,7 +70,7 @@ def save_history(epochs: Sequence[Epoch], path: Path) -> None:
         csv.writer(file).writerows([Epoch._fields, *epochs])
 
 
-def save_curves(epochs: Sequence[Epoch], keep: str, title: str, path: Path) -> None:
+def save_curves(epochs: Sequence[Epoch], keep: str, title: str, measure: str, path: Path) -> None:
     """Plot loss, accuracy and learning rate by epoch, with dotted lines between stages and a ring on the kept one."""
     kept = select_epoch([epoch for epoch in epochs if epoch.stage == epochs[-1].stage], keep)
     kept_number = epochs.index(kept) + 1
@@ -83,7 +87,9 @@ def save_curves(epochs: Sequence[Epoch], keep: str, title: str, path: Path) -> N
             for number, (epoch, following) in enumerate(pairwise(epochs), 1):
                 if following.stage != epoch.stage:
                     axes.axvline(number + 0.5, color=GREY, linestyle=":")
-            axes.set_title(name, loc="left", size=15, weight="bold")
+            axes.set_title(
+                measure[0].upper() + measure[1:] if name == "Accuracy" else name, loc="left", size=15, weight="bold"
+            )
             axes.set(xlabel="" if name == "Loss" else "epoch", xlim=(0.5, len(epochs) + 0.5))
             axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
             axes.grid(axis="y")

@@ -1,12 +1,9 @@
-"""The network that a run starts from: new or trained weights, a new head, and a linear probe for its output layer."""
+"""The network that a run starts from: new or trained weights, with the recipe's head."""
 
-import warnings
 from collections.abc import Collection, Iterator, Mapping
-from math import ceil
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from vggnet.architecture import Architecture, canonical_name, resolve
@@ -15,27 +12,22 @@ from vggnet.errors import VGGError
 from vggnet.images import check_channels
 from vggnet.nn.accelerate import accelerate
 from vggnet.nn.factory import create, load
-from vggnet.nn.freeze import freeze
 from vggnet.nn.grow import grow
 from vggnet.nn.init import convention_for, copy_layers, start_from
 from vggnet.nn.network import Network
+from vggnet.training.calibration import last_linear_layer
 from vggnet.training.checkpoint import Checkpoint, TrainState
 from vggnet.training.context import RunContext
 from vggnet.training.data.batches import BatchLoader
-from vggnet.training.data.dataset import group_by_class
+from vggnet.training.probe import fit_linear_probe
 from vggnet.training.settings import Recipe
 from vggnet.training.step import first_trainable
 from vggnet.utils.progress import Progress
-from vggnet.utils.threads import prefetch
 from vggnet.weights import hub
 
 SHAPE_SETTINGS = "width", "blocks", "batch_norm", "hidden"
 LOCAL_HEAD_LAYERS = 2
 LOCAL_HEAD_CHANNELS = 256
-PROBE_IMAGES = 1000
-MIN_PROBE_IMAGES_PER_CLASS = 5
-PROBE_C = 20
-"""scikit-learn's inverse penalty, for features whose mean norm is 1."""
 
 
 class ModelInit:
@@ -67,7 +59,7 @@ class ModelInit:
             raise VGGError(f"a batch of {recipe.batch} cannot be shared among {group.size} processes: raise it")
         torch.manual_seed(recipe.seed)
         net = self._build(context)
-        needs_probe = recipe.probe and not (saved or self._keeps_output_layer(net))
+        needs_probe = recipe.probe and not (saved or self._keeps_output_layer(net, context))
         if recipe.grow:
             net = grow(net, recipe.grow, None if saved else _first_images(net, context))
         for stage in recipe.stages:
@@ -77,7 +69,7 @@ class ModelInit:
         net.to(group.device)
         state = saved.state if saved else TrainState()
         if needs_probe:
-            state.feature_length = fit_linear_probe(net, context, progress)
+            state.feature_length, state.calibration = fit_linear_probe(net, context, progress)
         return accelerate(net) if context.use_engine else net, state
 
     def _build(self, context: RunContext) -> Network:
@@ -85,6 +77,8 @@ class ModelInit:
         recipe, classes = context.recipe, context.data.classes
         assert recipe.size is not None
         architecture = _with_recipe_head(self.architecture, recipe)
+        if context.task.name == "regress" and not last_linear_layer(architecture):
+            raise VGGError("regression needs a head that ends in a linear layer with a bias: choose the head local")
         dropout: dict[str, Any] = {} if recipe.dropout is None else {"dropout": recipe.dropout}
         net = create(
             architecture, labels=classes, init=recipe.init, size=recipe.size, regression=recipe.regression, **dropout
@@ -99,16 +93,21 @@ class ModelInit:
             net.convention = trained.convention
             shared = [name for name in net.architecture.names if name in trained.architecture.names]
             copy_layers(net, trained, [name for name in shared if name != output_name])
-            if self._keeps_output_layer(net):
+            if self._keeps_output_layer(net, context):
                 rows = None if trained.architecture.regression == recipe.regression else len(classes)
                 for role, tensor in getattr(net, output_name).state_dict().items():
                     tensor[:rows] = getattr(trained, output_name).state_dict()[role][:rows]
         return net
 
-    def _keeps_output_layer(self, net: Network) -> bool:
-        """Return whether `net` takes the trained output layer: its classes and the layers before it are the same."""
+    def _keeps_output_layer(self, net: Network, context: RunContext) -> bool:
+        """Return whether `net` takes the trained output layer: its labels and the layers before it are the same.
+
+        A regression's is in the unit of its numbers, and training needs another.
+        """
         trained = self._trained
-        return bool(trained and trained.labels == net.labels and trained.architecture.names == net.architecture.names)
+        if not trained or not trained.task.name == context.task.name != "regress":
+            return False
+        return trained.labels == net.labels and trained.architecture.names == net.architecture.names
 
 
 def _first_images(net: Network, context: RunContext) -> torch.Tensor:
@@ -158,42 +157,3 @@ def _local_head_layers() -> Iterator[Layer]:
     for number in range(1, LOCAL_HEAD_LAYERS + 1):
         yield FullyConnected(f"local{number}", channels=LOCAL_HEAD_CHANNELS, kernel=3, padding=1)
         yield from (BatchNorm(f"bn_local{number}"), ReLU(f"relu_local{number}"))
-
-
-@torch.no_grad()
-def fit_linear_probe(net: Network, context: RunContext, progress: Progress) -> float:
-    """Set the output layer to a logistic regression on the features before it, and return their mean norm.
-
-    A random output layer would spoil the trained layers with its first gradients (Kumar et al., arXiv 2202.10054).
-    """
-    from sklearn.linear_model import LogisticRegression  # which takes a second that other recipes can spare
-
-    data, group = context.data, context.group
-    per_class = max(MIN_PROBE_IMAGES_PER_CLASS, PROBE_IMAGES // len(data.classes))
-    classes = group_by_class(data.train)
-    examples = [example for members in classes for example in members[:: ceil(len(members) / per_class)]]
-    assert net.architecture.output_conv
-    output_layer = getattr(net, net.architecture.output_conv.name)
-    feature_layer = net.architecture.input_of(net.architecture.output_conv.name)
-    assert feature_layer
-    extractor = freeze(net.eval()) if context.use_engine else net.eval()
-
-    def feature_rows() -> Iterator[torch.Tensor]:
-        for batch in prefetch(BatchLoader(context, 1, net.architecture).centre_crops(examples)):
-            maps = extractor.activations(batch.images(group.device), feature_layer)[feature_layer].cpu()
-            yield from maps.mean((2, 3)) if output_layer.kernel_size == (1, 1) else maps.flatten(1)
-
-    shards = group.all_gather([row.numpy() for row in progress(feature_rows(), total=len(group.shard(examples)))])
-    features = np.array([shards[i % group.size][i // group.size] for i in range(len(examples))], float)
-
-    norm = np.linalg.norm(features, axis=1).mean() or 1
-    regression = LogisticRegression(C=PROBE_C, max_iter=1000, fit_intercept=output_layer.bias is not None)
-    with warnings.catch_warnings(action="ignore"):  # a rough fit will do, since training goes on from it
-        regression.fit(features / norm, [data.class_indices[example.label] for example in examples])
-    weight, bias = regression.coef_ / norm, regression.intercept_
-    if len(weight) == 1:  # two classes get one score, which is their difference
-        weight, bias = np.vstack([-weight, weight]) / 2, np.hstack([-bias, bias]) / 2
-    output_layer.weight.copy_(torch.from_numpy(weight).view(output_layer.weight.shape))
-    if output_layer.bias is not None:
-        output_layer.bias.copy_(torch.from_numpy(bias))
-    return float(norm)

@@ -1,6 +1,7 @@
 """The built-in recipes, and how a TOML file, keywords and the data change one.
 
-A recipe file has the name of its `base` recipe, and the settings that differ from it.
+A recipe file has the name of its `base` recipe, and the settings that differ from it. The command's help reads the
+defaults here, so this module imports neither NumPy nor PyTorch.
 """
 
 import codecs
@@ -11,8 +12,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Self
-
-import numpy as np
 
 from vggnet.architecture import canonical_name
 from vggnet.errors import VGGError, check_options
@@ -25,6 +24,9 @@ MIN_STEPS_PER_EPOCH = 16
 MIN_BATCH_SIZE = 16
 MAX_FILE_BYTES = 100_000
 PATH_SETTINGS = "model", "init_from", "grow"
+NOT_WITH_BOXES = "cutmix", "probe", "balance", "calibrate", "rotation", "vertical_flip", "folds"
+FORMAT_2_SETTINGS = "freeze_hidden", "balance", "calibrate", "vertical_flip", "rotation", "contrast"
+"""The recipe file and the checkpoint of a run in format 1 lack these, which were off."""
 
 _JITTERED = (TrainingStage((224, 320)),)
 _TRANSFER = Recipe(pretrained=True, freeze_statistics=True, batch=16, epochs=15, schedule="linear", stages=_JITTERED)
@@ -33,14 +35,18 @@ _TRANSFER = Recipe(pretrained=True, freeze_statistics=True, batch=16, epochs=15,
 RECIPES = {
     "finetune": replace(
         _TRANSFER,
-        head="pooled",
         dropout=0.3,
         tune="last-block",
+        freeze_hidden=True,
         probe=True,
         lr=3e-3,
         channel_dropout=0.2,
         cutmix=True,
+        epochs=10,
         warmup=0.15,
+        balance=True,
+        calibrate=True,
+        keep="last",
     ),
     "paper": Recipe(
         dropout=0.5,
@@ -58,6 +64,8 @@ RECIPES = {
         schedule="linear",
         warmup=0.05,
         colour_shift=0.0,
+        balance=True,
+        calibrate=True,
         stages=_JITTERED,
     ),
     "localise": replace(
@@ -74,6 +82,15 @@ RECIPES = {
         keep="last",
     ),
     "paper-localise": Recipe(pretrained=True, regression="per-class", lr=1e-3, box_weight=2.0),
+}
+
+_WHOLE_IMAGE: dict[str, Any] = {"cutmix": False, "balance": False, "stages": (TrainingStage((PAPER_SIZE,)),)}
+FINETUNE_FOR_TASK: dict[str, Any] = {
+    "head": "pooled",
+    "tune": "last-block",
+    "optimiser": "adamw",
+    "lr": 1e-3,
+    "trunk_lr_factor": 0.1,
 }
 
 
@@ -97,16 +114,26 @@ class RecipeOverrides:
             base = table.pop("base", "finetune")
             if base not in list(RECIPES):  # a list, since the value may not be hashable
                 raise VGGError(f"base must be one of {', '.join(RECIPES)}, not {base!r}")
-            settings = _parse_settings(table, path.parent)
+            settings = _migrated(_parse_settings(table, path.parent))
         except VGGError as error:
             raise VGGError(f"{path}: {error}") from None
         return cls(base, settings | _parse_settings(keywords, Path()))
 
+    def continuing(self, record: Path) -> Self:
+        """Return them laid over an unfinished run's recipe file if that is in format 1, whose defaults were others."""
+        if not record.is_file() or _read_toml(record).keys() & FORMAT_2_SETTINGS:
+            return self
+        earlier = self.parse(record, {})
+        return replace(self, settings={**earlier.settings, **self.settings}) if earlier.base == self.base else self
+
     def draft(self) -> Recipe:
         """Return the recipe as far as it is known without the images."""
         recipe = replace(self._defaults(), **self.settings)
-        if recipe.localises and (recipe.cutmix or recipe.probe):
-            raise VGGError("boxes go with neither cutmix nor probe: choose the recipe localise")
+        if recipe.localises:
+            if used := [name for name in NOT_WITH_BOXES if getattr(recipe, name)]:
+                raise VGGError(f"{used[0]} does not go with boxes: leave it out, and choose the recipe localise")
+            if not recipe.predicts_classes:
+                raise VGGError(f"the task {recipe.task} does not go with boxes: choose the recipe finetune")
         return recipe
 
     def resolve(self, model_size: int, median_side: int, image_count: int) -> Recipe:
@@ -135,8 +162,10 @@ class RecipeOverrides:
         return replace(recipe, batch=min(recipe.batch, image_count))
 
     def _defaults(self) -> Recipe:
-        """Return the base recipe, less what would contradict the chosen model."""
+        """Return the base recipe, less what would contradict the chosen task and model."""
         recipe = RECIPES[self.base]
+        if self.settings.get("task") in ("multi-label", "regress") and not recipe.localises:
+            recipe = replace(recipe, **_WHOLE_IMAGE | (FINETUNE_FOR_TASK if self.base == "finetune" else {}))
         if not canonical_name(self.settings.get("model", recipe.model)):  # a file is taken as it is
             return replace(recipe, head="local" if recipe.head == "local" else "own", batch_norm=None, dropout=None)
         if self.settings.get("pretrained"):
@@ -153,6 +182,17 @@ def write_recipe(base: str, recipe: Recipe, path: Path) -> None:
         lines += ["", "[[stages]]", *_toml_lines(stage)]
     with replacing(path) as draft:
         draft.write_text("\n".join(lines) + "\n", "utf-8", "replace")
+
+
+def _migrated(settings: dict[str, Any]) -> dict[str, Any]:
+    """Return a file's settings. One that a run wrote in format 1 states all that there were, so the others stay off."""
+    stated = {setting.name for setting in fields(Recipe) if setting.default is not None}.difference(FORMAT_2_SETTINGS)
+    return format_2_defaults() | settings if settings.keys() >= stated else settings
+
+
+def format_2_defaults() -> dict[str, Any]:
+    """Return the settings that format 1 lacks, each turned off."""
+    return {name: getattr(Recipe(), name) for name in FORMAT_2_SETTINGS}
 
 
 def _toml_lines(table: Mapping[str, object]) -> Iterator[str]:
@@ -215,5 +255,5 @@ def _parse_table(values: Mapping[str, Any], schema: type[Recipe | TrainingStage]
 
 def _to_builtin(value: Any) -> Any:
     """Turn lists into tuples, and NumPy's numbers, which a sweep over settings often gives, into Python's."""
-    value = value.tolist() if isinstance(value, np.generic | np.ndarray) else value
+    value = value.tolist() if hasattr(value, "tolist") else value
     return tuple(map(_to_builtin, value)) if isinstance(value, list | tuple) else value

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from vggnet.datasets.folders import CURVES, HELD_OUT, HISTORY, RECIPE
+from vggnet.datasets.folders import CURVES, HELD_OUT, HISTORY, RECIPE, REPORT_FILES
 from vggnet.errors import VGGError
 from vggnet.utils.files import check_writable, replacing
 
@@ -38,11 +38,16 @@ class RunFolder:
         """Return the path that keeps a network which the run was given. Other weights get another path."""
         return self.path.absolute() / f"start-{fingerprint[:12]}.safetensors"
 
+    def fold(self, number: int) -> RunFolder:
+        """Return the folder of a cross-validation fold's run. It is hidden, so that it is never read as data."""
+        return RunFolder(self.path / f".fold{number}")
+
     def side_files(self) -> list[Path]:
         """Return the paths of what a run writes besides its model and its checkpoint."""
         stages = (path for path in self.path.glob("stage*.safetensors") if path.stem.removeprefix("stage").isdigit())
         events = self.path.glob(f"{EVENTS_PREFIX}*")
-        return [self.recipe, self.held_out, self.history, self.curves, *self.half_models, *stages, *events]
+        report = (self.path / name for name in REPORT_FILES)
+        return [self.recipe, self.held_out, self.history, self.curves, *self.half_models, *stages, *events, *report]
 
     def lock(self) -> None:
         """Make the folder, and lock it until `close`."""
@@ -77,6 +82,11 @@ class RunFolder:
         """Remove an earlier run, but for its model, which stays until the new one is ready."""
         for path in (self.checkpoint, *self.side_files()):
             path.unlink(missing_ok=True)
+        self._clear_folds()
+
+    def _clear_folds(self) -> None:
+        for path in self.path.glob(".fold[1-9]*"):
+            shutil.rmtree(path)
 
     def clear_drafts(self) -> None:
         """Remove the half-written files of a process that was killed."""
@@ -92,8 +102,7 @@ class RunFolder:
             draft.write_text("".join(f"{name}\n" for name in names), "utf-8", "surrogateescape")
 
     def finish(self, last_stage: int) -> None:
-        """Make the last stage's model the result, in an order of steps that can be cut short anywhere."""
-        with replacing(self.model) as draft:
-            shutil.copyfile(self.stage_model(last_stage), draft)
-        self.checkpoint.unlink()
-        self.stage_model(last_stage).unlink()
+        """Remove what only an unfinished run needs, in an order of steps that can be cut short anywhere."""
+        for path in (self.checkpoint, self.stage_model(last_stage), *self.half_models):
+            path.unlink(missing_ok=True)
+        self._clear_folds()

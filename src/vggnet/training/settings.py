@@ -19,7 +19,8 @@ type Check = Callable[[str, Any], None]
 
 INIT_SCHEMES = "he", "glorot", "paper", "identity"
 PROTOCOLS = "center", "ten-crop", "dense", "multi-crop", "dense+multi-crop"
-"""The keys of `nn.init.SCHEMES` and `images.protocols.METHODS`, whose modules are too slow to import here."""
+TASKS = "classify", "multi-label", "regress"
+"""Those of `nn.init.SCHEMES`, `images.protocols.METHODS` and `weights.task`, which are too slow to import here."""
 
 
 def _wrong_value(name: str, value: Any, expected: str) -> VGGError:
@@ -64,9 +65,11 @@ WHOLE: Check = partial(require_whole, least=0)
 POSITIVE = _number(lambda value: 0 < value < inf, "above 0")
 NON_NEGATIVE = _number(lambda value: 0 <= value < inf, "of at least 0")
 FRACTION = _number(lambda value: 0 <= value < 1, "of at least 0 and below 1")
+ANGLE = _number(lambda value: 0 <= value <= 180, "of degrees from 0 to 180")
 BOOLEAN = _check(lambda value: isinstance(value, bool), "true or false")
 TEXT = _check(lambda value: isinstance(value, str) and bool(value), "a name")
 COUNTS = _check(_are_counts, "whole numbers above 0, as in 2,2,3")
+FOLDS: Check = partial(require_whole, least=2)
 STAGES = _check(
     lambda value: _is_tuple_of(value, lambda stage: isinstance(stage, TrainingStage)),
     "one or more tables, each under [[stages]]",
@@ -136,6 +139,7 @@ class Recipe(CheckedSettings):
     init_from: str | None = _setting(None, TEXT, "MODEL", "Copy this model's first four convolutions and its head.")
     grow: str | None = _setting(None, TEXT, "NAME", "First deepen the trained model to this architecture.")
     tune: str = _setting("all", TEXT, "PART", "What to train: all, last-block, head, output, or from a named layer on.")
+    freeze_hidden: bool = _switch(False, "Keep the trained fc6 and fc7 as they are, unless tuning starts in the head.")
     probe: bool = _switch(False, "First fit a new output layer to the frozen features: a linear probe.")
     freeze_statistics: bool = _switch(False, "Freeze the running means and variances of the trunk's batch norm.")
 
@@ -157,13 +161,21 @@ class Recipe(CheckedSettings):
     drops: int = _setting(3, WHOLE, "N", "The plateaus at which the learning rate is divided by ten.")
 
     # Images and validation
-    task: str | None = _choice(None, ("classify",), "What doubtful labels mean; to take each as one class")
+    task: str | None = _choice(None, TASKS, "One class for each image, several labels, or numbers")
+    label_column: str | None = _setting(None, TEXT, "NAME", "The table's column of labels; several with commas.")
+    group_column: str | None = _setting(None, TEXT, "NAME", "A column, such as the patient, that no split divides.")
+    balance: bool = _switch(False, "Let every class count the same, however few images it has.")
     pixel_range: tuple[float, float] | None = _setting(None, _check_pixel_range)
     padding: int = _setting(0, WHOLE, "N", "The pixels by which a crop may reach past the image's edge.")
     flip: bool = _switch(True, "Augment with horizontal flips.")
+    vertical_flip: bool = _switch(False, "Augment with vertical flips.")
+    rotation: float = _setting(0.0, ANGLE, "DEGREES", "Augment with rotations of up to this angle, either way.")
+    contrast: float = _setting(0.0, FRACTION, "FRACTION", "Augment by raising or lowering contrast by up to this.")
     colour_shift: float = _setting(0.1, NON_NEGATIVE, "X", "The standard deviation of AlexNet's colour shift.")
     cutmix: bool = _switch(False, "Augment with CutMix: pairs of crops swap a strip, and mix their targets.")
     holdout: float = _setting(0.1, FRACTION, "FRACTION", "The fraction held out for validation if there is no val.")
+    folds: int | None = _setting(None, FOLDS, "K", "Cross-validate in K folds, and train the model on all of them.")
+    calibrate: bool = _switch(False, "Calibrate the probabilities on images that were not trained on.")
     keep: str = _choice("best", ("best", "last"), "The epoch whose weights are kept")
     protocol: str = _choice("dense", PROTOCOLS)
     seed: int = _setting(0, WHOLE, "N", "The random seed, for the weights, the split and the augmentation.")
@@ -173,6 +185,11 @@ class Recipe(CheckedSettings):
     def localises(self) -> bool:
         """Whether the network learns boxes too."""
         return self.regression != "none"
+
+    @property
+    def predicts_classes(self) -> bool:
+        """Whether each image has exactly one class."""
+        return self.task in (None, "classify")
 
     @property
     def labels_are_classes(self) -> bool:

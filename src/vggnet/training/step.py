@@ -1,4 +1,4 @@
-"""One training step: the frozen and the trainable layers, the losses and the gradients. Validation shares them."""
+"""One training step: the frozen and the trainable layers, and the gradients. Validation shares them."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
@@ -13,12 +13,11 @@ from torch.nn.parallel import DistributedDataParallel
 from vggnet.architecture import Architecture, Conv, Dropout, FullyConnected, GlobalPool
 from vggnet.datasets import Example
 from vggnet.errors import VGGError
-from vggnet.images import boxes
 from vggnet.nn.frozen import Frozen
 from vggnet.nn.network import Network
 from vggnet.training.context import RunContext
 from vggnet.training.data.batches import DROPOUT_STREAM, BatchLoader, MicroBatch
-from vggnet.training.data.dataset import split_in_halves
+from vggnet.training.objective import Objective, Sums
 from vggnet.training.optim import Optimisers
 from vggnet.utils.threads import prefetch
 
@@ -61,7 +60,11 @@ class FineTuneModel(nn.Module):
         super().__init__()
         architecture = net.architecture
         depth = first_trainable(architecture, tune)
-        self._kept_in_eval = [getattr(net, name) for name in architecture.names[:depth]]
+        fixed = [
+            *architecture.names[:depth],
+            *(_hidden_layers(architecture, depth) if context.recipe.freeze_hidden else ()),
+        ]
+        self._kept_in_eval = [getattr(net, name) for name in fixed]
         net.requires_grad_(True)
         for module in self._kept_in_eval:
             module.requires_grad_(False)
@@ -77,7 +80,10 @@ class FineTuneModel(nn.Module):
         self.dropout = nn.Dropout2d(context.recipe.channel_dropout if self.last_frozen else 0)
         self.net = net
         self._feature_norm = feature_norm
-        self._pools_first = _has_pooled_head(net)
+        self._normalises = context.recipe.predicts_classes
+        self._pools_first = _has_pooled_head(net) or (
+            context.recipe.freeze_hidden and _ends_in_point_layer(architecture)
+        )
 
     def train(self, mode: bool = True) -> Self:
         """Set the mode of all but the frozen layers and the frozen batch-norm statistics."""
@@ -97,20 +103,22 @@ class FineTuneModel(nn.Module):
         if not self._pools_first:
             outputs = self._run(x, self.last_frozen, architecture.score_layer)
             return outputs.mean(dim=(2, 3)) if architecture.regression == "none" else outputs
-        pooled_layer = architecture.input_of("fc8")
+        assert architecture.output_conv
+        pooled_layer = architecture.input_of(architecture.output_conv.name)
         assert pooled_layer
         pooled = self._run(x, self.last_frozen, pooled_layer).mean((2, 3), keepdim=True)
         scores = self._run(pooled, pooled_layer, architecture.score_layer).flatten(1)
-        if self._feature_norm is None:
+        if self._feature_norm is None or not self._normalises:
             return scores
         # Scores for features of one norm, so that only their direction is learnt. No image's ranking changes.
         norms: Tensor = pooled.flatten(1).norm(dim=1, keepdim=True)
         return scores * self._feature_norm / (norms + self._feature_norm * 1e-3)
 
     def scale_head_grad(self) -> None:
-        """Shrink a pooled head's gradient for long features, since its steps grow with the square of their norm."""
+        """Shrink the output layer's gradient for long features, since its steps grow with the square of their norm."""
         if self._pools_first and self._feature_norm and self._feature_norm > MAX_FEATURE_NORM:
-            grad = self.net.get_parameter("fc8.weight").grad
+            assert self.net.architecture.output_conv
+            grad = self.net.get_parameter(f"{self.net.architecture.output_conv.name}.weight").grad
             assert grad is not None
             grad *= (MAX_FEATURE_NORM / self._feature_norm) ** 2
 
@@ -119,59 +127,38 @@ class FineTuneModel(nn.Module):
         return x if after == layer else self.net.activations(x, layer, after=after)[layer]
 
 
+def _hidden_layers(architecture: Architecture, first: int) -> list[str]:
+    """Return the head's layers before the output layer, dropout aside, unless layer `first` is in the head."""
+    assert architecture.output_conv
+    start, end = len(architecture.trunk_layers), architecture.index(architecture.output_conv.name)
+    return [layer.name for layer in architecture.layers[start:end] if first < start and not isinstance(layer, Dropout)]
+
+
+def _ends_in_point_layer(architecture: Architecture) -> bool:
+    """Return whether the last layer is a 1x1 output layer of class scores, whose input can be pooled first."""
+    last = architecture.layers[-1]
+    is_point = isinstance(last, FullyConnected) and last.kernel_shape == (1, 1)
+    return is_point and len(architecture.layers) > 1 and architecture.regression == "none"
+
+
 def _has_pooled_head(net: Network) -> bool:
     """Return whether the scores are linear in the last map's mean, which can then be taken first."""
     layers = [layer for layer in net.architecture.head if not isinstance(layer, Dropout | GlobalPool)]
     return bool(net.architecture.trunk_layers) and layers == [FullyConnected("fc8", channels=len(net.labels))]
 
 
-def classification_loss(scores: Tensor, targets: Tensor, smoothing: float) -> tuple[Tensor, Tensor]:
-    """Return the summed cross-entropy and the number of correct images, for (N, classes) scores and targets."""
-    loss = nn.functional.cross_entropy(scores, targets, reduction="sum", label_smoothing=smoothing)
-    return loss, (scores.argmax(1) == targets.argmax(1)).float().sum()
-
-
-def localisation_loss(
-    outputs: Tensor, targets: Tensor, smoothing: float, architecture: Architecture, box_weight: float
-) -> tuple[Tensor, Tensor]:
-    """Return the summed loss and the number of correct images, for an (N, C, H, W) output map and `box_targets`.
-
-    Besides the cross-entropy of the classes and the Euclidean loss of the boxes, a class's score learns to be highest
-    in its objects' middles. An image is correct if its best class is, and that class's box at its best position.
-    """
-    outputs = outputs.flatten(2).transpose(1, 2)  # (N, positions, C)
-    classes, weights, true_boxes = targets[..., :1].long(), targets[..., 1], targets[..., 2:]
-    scores = outputs[..., : architecture.class_count]
-    box_channels = torch.tensor(architecture.box_channels, device=outputs.device)[classes[..., 0]]
-    predicted_boxes = outputs.gather(2, box_channels)
-
-    image_scores = scores.mean(1)
-    image_targets = torch.zeros_like(image_scores).scatter_add(1, classes[..., 0], weights)
-    class_loss, _ = classification_loss(image_scores, image_targets, smoothing)
-    position_loss = -scores.log_softmax(1).gather(2, classes)[..., 0]
-    box_loss = (predicted_boxes - true_boxes).square().sum(2)
-    loss = class_loss + (weights * (position_loss + box_weight * box_loss)).sum()
-
-    images = torch.arange(len(outputs))
-    best_class = image_scores.argmax(1)
-    best = images, scores[images, :, best_class].argmax(1)
-    decoded = (boxes.decode(encoded[best].numpy(force=True), 0, 1) for encoded in (predicted_boxes, true_boxes))
-    overlaps = torch.from_numpy(boxes.iou(*decoded) > boxes.ENOUGH_OVERLAP).to(outputs.device)
-    return loss, (overlaps & (classes[best][:, 0] == best_class)).float().sum()
-
-
 class ValidationSums(NamedTuple):
-    """The loss and the number of correct answers, summed over some validation images."""
+    """The loss and the correct answers, summed over some validation images, and the sum of their weights."""
 
     loss: float
     correct: float
-    images: int
+    weight: float
 
 
 def validation_metrics(*parts: ValidationSums) -> dict[str, Any]:
     """Return an epoch's `val_loss` and `val_accuracy` on these images together, or None for both if there are none."""
-    loss, correct, images = map(sum, zip(*parts, strict=True))
-    return {"val_loss": loss / images if images else None, "val_accuracy": correct / images if images else None}
+    loss, correct, weight = map(sum, zip(*parts, strict=True))
+    return {"val_loss": loss / weight if weight else None, "val_accuracy": correct / weight if weight else None}
 
 
 class StageTrainer:
@@ -189,7 +176,9 @@ class StageTrainer:
         self._ddp = DistributedDataParallel(self._model) if context.group.size > 1 else None
         self.optimisers = Optimisers(net, recipe)
         self._autocast = partial(torch.autocast, self._device.type, torch.bfloat16, enabled=self._device.type == "cuda")
-        self._halves = split_in_halves(context.data.val)
+        self._training_loss = Objective(context, net.architecture, training=True)
+        self._validation_loss = Objective(context, net.architecture, training=False)
+        self._halves = context.data.val_halves
         self._feature_caches: list[list[FeatureBatch]] = [[] for _ in self._halves]
         self._free_cache_bytes = MAX_FEATURE_CACHE_BYTES if self._model.last_frozen else 0
 
@@ -201,7 +190,7 @@ class StageTrainer:
         totals = torch.zeros(2, device=self._device)
         for part in batch:
             with self._ddp.no_sync() if self._ddp and part is not batch[-1] else nullcontext():
-                loss, correct = self._loss(self._ddp or self._model, *self._features(part), recipe.label_smoothing)
+                loss, correct, _ = self._loss(self._ddp or self._model, self._training_loss, *self._features(part))
                 (loss * group.size / recipe.batch).backward()  # type: ignore[no-untyped-call]
             totals += torch.stack([loss.detach(), correct])
         self._model.scale_head_grad()
@@ -216,11 +205,10 @@ class StageTrainer:
         self._model.eval()
         results = []
         for examples, cache in zip(self._halves, self._feature_caches, strict=True):
-            totals = torch.zeros(2, dtype=torch.float64, device=self._device)
+            totals = torch.zeros(3, dtype=torch.float64, device=self._device)
             for batch in self._validation_features(examples, cache):
-                totals += torch.stack(self._loss(self._model, *batch))
-            loss, correct = group.all_sum(totals.tolist())
-            results.append(ValidationSums(loss, correct, len(examples)))
+                totals += torch.stack(self._loss(self._model, self._validation_loss, *batch))
+            results.append(ValidationSums(*group.all_sum(totals.tolist())))
         self._model.train()
         return results
 
@@ -238,8 +226,8 @@ class StageTrainer:
         with self._autocast():
             return self._model.features(batch.images(self._device)), batch.targets.to(self._device)
 
-    def _loss(self, model: nn.Module, features: Tensor, targets: Tensor, smoothing: float = 0) -> tuple[Tensor, Tensor]:
-        """Run the trainable layers, and return the summed loss and the number of correct images."""
+    def _loss(self, model: nn.Module, objective: Objective, features: Tensor, targets: Tensor) -> Sums:
+        """Run the trainable layers, and score their outputs."""
         try:
             with self._autocast():
                 outputs = model(features).float()
@@ -250,6 +238,4 @@ class StageTrainer:
                 "batch norm cannot train on one image at a time where a map has one position: "
                 "raise --micro-batch or --batch"
             ) from error
-        if (recipe := self._context.recipe).localises:
-            return localisation_loss(outputs, targets, smoothing, self._model.net.architecture, recipe.box_weight)
-        return classification_loss(outputs, targets, smoothing)
+        return objective(outputs, targets)

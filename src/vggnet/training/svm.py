@@ -25,7 +25,7 @@ from vggnet.architecture import Dropout, FullyConnected
 from vggnet.datasets.parts import Parts
 from vggnet.errors import PictureError, VGGError
 from vggnet.tasks.embed import Embedder, unit_length
-from vggnet.tasks.evaluate.report import wilson
+from vggnet.tasks.evaluate.metrics import wilson
 from vggnet.tasks.members import AnyModel, InferenceOptions, Member
 from vggnet.training.run_folder import RunFolder
 from vggnet.training.settings import Recipe

@@ -8,60 +8,36 @@ from contextlib import closing, contextmanager
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+from torch.utils.data import Dataset as TorchDataset
 
-from vggnet.datasets import Example
 from vggnet.errors import VGGError
-from vggnet.images.boxes import ENOUGH_OVERLAP
-from vggnet.images.protocols import Protocol
 from vggnet.nn.devices import refusing_oom
 from vggnet.nn.factory import load, save
 from vggnet.nn.network import Network
-from vggnet.tasks.classify import Classifier
 from vggnet.tasks.evaluate.journal import fingerprint
-from vggnet.tasks.evaluate.report import wilson
-from vggnet.tasks.locate.locator import Locator
-from vggnet.training.checkpoint import FINGERPRINT_KEY, open_run, resumable
+from vggnet.tasks.evaluate.report import Report
+from vggnet.training.checkpoint import FINGERPRINT_KEY, Checkpoint, TrainState, open_run, resumable
 from vggnet.training.context import RunContext
-from vggnet.training.data.dataset import TrainingData, split_in_halves
-from vggnet.training.data.reader import ImageReader
+from vggnet.training.data.dataset import TrainingData
+from vggnet.training.data.reader import ImageReader, Transform
 from vggnet.training.data.statistics import measure_dataset
+from vggnet.training.data.torch_dataset import DatasetImages
 from vggnet.training.distributed import join_process_group
 from vggnet.training.loop import TrainingLoop
-from vggnet.training.metrics import Epoch, select_epoch
+from vggnet.training.metrics import select_epoch
 from vggnet.training.model_init import ModelInit
 from vggnet.training.recipes import RecipeOverrides
+from vggnet.training.result import TrainResult
 from vggnet.training.run_folder import RunFolder
+from vggnet.training.scoring import Scoring, finish_run
 from vggnet.training.settings import Recipe
 from vggnet.utils.progress import Progress, no_progress
 from vggnet.utils.text import printable
 from vggnet.utils.threads import thread_count
-
-
-class TrainResult(NamedTuple):
-    """What a finished run has written and measured."""
-
-    model: Path
-    recipe: Recipe
-    labels: list[str]
-    images: int
-    val_images: int
-    held_out: bool
-    """Whether the validation images were taken from the training folder."""
-    epochs: list[Epoch]
-    best: Epoch
-    """The last stage's epoch whose weights the model has."""
-    accuracy: float | None
-    """On the validation images, each scored with an epoch that it did not help to choose. Any box must be right too."""
-    protocol: Protocol
-    """The model file's test protocol, under which `accuracy` was measured."""
-    unreadable: list[tuple[Path, str]]
-    leads: bool
-    """Whether this is rank 0. torchrun's other processes write no file and measure no accuracy."""
-    accuracy_interval: tuple[float, float] | None
-    """Wilson's 95% confidence interval for `accuracy`."""
+from vggnet.weights.task import Task, Thresholds
 
 
 def _to_stderr(message: str) -> None:
@@ -69,11 +45,14 @@ def _to_stderr(message: str) -> None:
 
 
 def train(
-    folder: str | os.PathLike[str],
+    folder: str | os.PathLike[str] | TorchDataset[Any],
     out: str | os.PathLike[str],
     recipe: str | os.PathLike[str] = "finetune",
     *,
     labels: str | os.PathLike[str] | None = None,
+    val: TorchDataset[Any] | None = None,
+    transform: Transform | None = None,
+    thresholds: Thresholds | None = None,
     overwrite: bool = False,
     device: str | None = None,
     threads: int | None = None,
@@ -88,16 +67,25 @@ def train(
     `recipe` is `finetune`, `modern`, `paper`, `localise`, `paper-localise` or a TOML file, and `settings` change its
     fields, as in `train("cifar10", "run", "modern", model="vgg11", width=0.5, epochs=10)`. `labels` is a file of
     labels or boxes, or a folder of those; boxes are looked for in `folder` by default. If `model` is a network, a copy
-    of it is trained.
+    of it is trained. `thresholds`, such as `{"defect": 0.2}`, are stored in the model.
+
+    `folder` may be a PyTorch `Dataset` of images and labels, and `val` then another to validate on. `transform` is your
+    own augmentation of each training image, which it gets as a PIL image, before the random crop.
     """
     run = RunFolder(Path(out).expanduser())
     settings, unsaved = _name_networks(settings, run)
     overrides = RecipeOverrides.parse(recipe, settings)
-    draft = overrides.draft()
     with join_process_group(device) as group, _torch_settings(threads, group.device) as threads, closing(run):
         if not group.is_rank0:
             progress, say = no_progress, lambda message: None
-        data = TrainingData.find(Path(folder).expanduser(), Path(labels).expanduser() if labels else None, draft)
+        if not overwrite and group.run_on_rank0(run.checkpoint.exists):
+            overrides = group.run_on_rank0(partial(overrides.continuing, run.recipe))
+        draft = overrides.draft()
+        if transform and draft.localises:
+            raise VGGError("a transform would not move the boxes with the image: leave it out")
+        data, pictures = _find_data(folder, val, labels, draft, progress)
+        data = data.with_validation(draft)
+        Task(data.task).with_thresholds(thresholds, data.classes)  # refused before any work
         init = ModelInit(draft, unsaved)
         pixel_range = draft.pixel_range or init.pixel_range
 
@@ -105,6 +93,7 @@ def train(
         identity = {
             FINGERPRINT_KEY: data.fingerprint(),
             "holdout": draft.holdout,
+            "folds": draft.folds,
             "seed": draft.seed,
             "pixel_range": list(pixel_range) if pixel_range else None,
         }
@@ -114,49 +103,97 @@ def train(
         checkpoint = resumable(checkpoint, identity, run, overwrite)
         for note in data.notes:
             say(note)
-        reader = ImageReader(threads, pixel_range)
+        reader = ImageReader(threads, pixel_range, pictures, transform)
         stats = checkpoint.stats if checkpoint else measure_dataset(data, reader, group, progress)
         unreadable = [*data.faulty, *((data.folder / name, cause) for name, cause in stats.unreadable.items())]
-        for path, cause in unreadable:
-            say(f"left out {path}: {cause}")
-        data = data.without(stats.unreadable)
+        data, copy_notes = data.without(stats.unreadable).with_copies(stats.copies)
+        for note in (*(f"left out {path}: {cause}" for path, cause in unreadable), *copy_notes):
+            say(note)
 
         # The statistics settle the recipe, which a checkpoint must match too.
         final = overrides.resolve(init.architecture.size, stats.usual_side, len(data.train))
         final = replace(final, pixel_range=pixel_range)
-        context = RunContext(final, data, stats, reader, group, use_engine=accelerate and group.device.type == "cpu")
+        folds = data.folds(final.folds, final.seed) if final.folds else []
+        task = Task(data.task).with_thresholds(thresholds, data.classes)
+        context = RunContext(final, data, stats, reader, group, accelerate and group.device.type == "cpu", task)
         # The micro-batch may change, since the next machine may have less memory.
-        fixed = asdict(final) | {"architecture": init.architecture.to_data(), "micro_batch": None, "task": None}
+        fixed = asdict(final) | {"architecture": init.architecture.to_data(), "micro_batch": None}
+        fixed |= {"task": None if final.predicts_classes else final.task}
         identity |= json.loads(json.dumps(fixed))  # as it comes back from a checkpoint
         checkpoint = resumable(checkpoint, identity, run, overwrite)
 
+        def fit(context: RunContext, run: RunFolder, checkpoint: Checkpoint | None) -> TrainState:
+            """Train to the end of the last stage, from the checkpoint if there is one."""
+            net, state = init.prepare(context, checkpoint, progress)
+            loop = TrainingLoop(net, context, run, identity, state, checkpoint_seconds, progress, say)
+            group.run_on_rank0(lambda: loop.prepare_folder(overrides.base, resumes=checkpoint is not None))
+            for file, network in unsaved.items():
+                group.run_on_rank0(partial(save, network, file))
+            loop.run(checkpoint.optimiser_state if checkpoint else {})
+            return state
+
         say(data.summary + (f"; going on after step {checkpoint.state.total_steps:,}" if checkpoint else ""))
-        net, state = init.prepare(context, checkpoint, progress)
-        loop = TrainingLoop(net, context, run, identity, state, checkpoint_seconds, progress, say)
-        group.run_on_rank0(lambda: loop.prepare_folder(overrides.base, resumes=checkpoint is not None))
-        for file, network in unsaved.items():
-            group.run_on_rank0(partial(save, network, file))
-        loop.run(checkpoint.optimiser_state if checkpoint else {})
-        try:
-            correct = _count_correct(run, context, threads, progress) if group.is_rank0 and data.val else None
-        except VGGError as error:  # such as a layer that the engine lacks, which takes nothing from the finished run
-            say(f"{run.model} is written, but not scored: {error}")
-            correct = None
+        state = fit(context, run, checkpoint)
+        fold_models = [_train_fold(number, fold, context, run, fit, say) for number, fold in enumerate(folds, 1)]
+        score = None
+        if group.is_rank0:
+            score = finish_run(run, context, state, fold_models, progress, say)
     return TrainResult(
         model=run.model,
         recipe=final,
         labels=data.classes,
         images=len(data.train),
-        val_images=len(data.val),
+        val_images=len(data.train if folds else data.val),
         held_out=data.held_out,
         epochs=state.epochs,
         best=select_epoch(state.stage_epochs, final.keep),
-        accuracy=None if correct is None else correct / len(data.val),
-        accuracy_interval=None if correct is None else wilson(correct, len(data.val)),
+        accuracy=score and score.accuracy,
+        accuracy_interval=score and score.accuracy_interval,
         protocol=context.test_protocol(final.stages[-1]),
         unreadable=unreadable,
         leads=group.is_rank0,
+        report=score if isinstance(score, Report) else None,
+        copies=[[data.folder / name for name in names] for names in stats.copies],
     )
+
+
+def _find_data(
+    source: str | os.PathLike[str] | TorchDataset[Any],
+    val: TorchDataset[Any] | None,
+    labels: str | os.PathLike[str] | None,
+    recipe: Recipe,
+    progress: Progress,
+) -> tuple[TrainingData, DatasetImages | None]:
+    """Return the labelled examples of a folder or a PyTorch data set and, for the latter, what gives their images."""
+    if isinstance(source, str | os.PathLike):
+        if val is not None:
+            raise VGGError("val goes with a Dataset: a folder has its validation images in a subfolder named val")
+        return TrainingData.find(Path(source).expanduser(), Path(labels).expanduser() if labels else None, recipe), None
+    if labels or recipe.localises or recipe.label_column or recipe.group_column:
+        raise VGGError("a Dataset gives its own labels, and neither boxes nor groups: for those, train on a folder")
+    pictures = DatasetImages({"train": source} | ({} if val is None else {"val": val}))
+    return TrainingData.from_dataset(pictures.labelled(recipe.task, progress), Path(), "the Dataset", recipe), pictures
+
+
+def _train_fold(
+    number: int,
+    data: TrainingData,
+    context: RunContext,
+    run: RunFolder,
+    fit: Callable[[RunContext, RunFolder, Checkpoint | None], object],
+    say: Callable[[str], None],
+) -> Scoring:
+    """Train one fold's model, unless a stopped run already has. The fold's own images decide nothing in it."""
+    group, recipe = context.group, context.recipe
+    with closing(run.fold(number)) as folder:
+        checkpoint = group.run_on_rank0(lambda: open_run(folder, overwrite=True))
+        if checkpoint or not group.run_on_rank0(folder.model.exists):
+            say(f"fold {number} of {recipe.folds}: {len(data.train):,} images to train on")
+            recipe = replace(recipe, batch=min(recipe.batch, len(data.train)), folds=None)
+            fit(replace(context, recipe=recipe, data=replace(data, val=[])), folder, checkpoint)
+            group.run_on_rank0(lambda: folder.stage_model(len(recipe.stages)).replace(folder.model))
+            group.run_on_rank0(lambda: folder.finish(len(recipe.stages)))
+    return Scoring(folder.model, data.val)
 
 
 def _name_networks(settings: dict[str, Any], run: RunFolder) -> tuple[dict[str, Any], dict[str, Network]]:
@@ -185,35 +222,3 @@ def _torch_settings(threads: int | None, device: torch.device) -> Iterator[int]:
             yield threads
     finally:
         torch.set_num_threads(previous)
-
-
-def _count_correct(run: RunFolder, context: RunContext, threads: int, progress: Progress) -> int:
-    """Count the validation images that are correct, as `evaluate` does, under a model that they did not choose.
-
-    The images that chose an epoch flatter it. So each half of them also chooses an epoch of its own, and is scored with
-    the one that the other half chose: two-fold cross-fitting. The model kept is the choice of them all.
-    """
-    val = context.data.val
-    first, second = split_in_halves(val)
-    parts = {run.half_models[0]: second, run.half_models[1]: first} if context.selects_epoch else {run.model: val}
-    results = (correct for model in parts for correct in _are_correct(model, parts[model], context, threads))
-    try:
-        return sum(progress(results, total=len(val), unit=" images"))
-    finally:
-        for path in run.half_models:
-            path.unlink(missing_ok=True)
-
-
-def _are_correct(model: Path, examples: list[Example], context: RunContext, threads: int) -> Iterator[bool]:
-    """Yield whether the model gets each example's class right, and its box too if it has one."""
-    annotations = context.data.annotations
-    predictor = (Locator if annotations else Classifier)(model, threads=threads, device=str(context.group.device))
-
-    def is_correct(example: Example, prediction: Any) -> bool:
-        if annotation := annotations.get(example.path):
-            return annotation.overlap([prediction.label], prediction.box) > ENOUGH_OVERLAP
-        return bool(prediction.label == example.label)
-
-    results = predictor.each((example.path for example in examples), top=1)
-    for example, (_, predictions) in zip(examples, results, strict=True):
-        yield isinstance(predictions, list) and is_correct(example, predictions[0])

@@ -19,7 +19,7 @@ from vggnet.images.boxes import Coordinates
 from vggnet.images.channels import LUMA, with_channels
 from vggnet.images.protocols import Pixels, centre
 from vggnet.training.context import RunContext
-from vggnet.training.data.augment import Augmentation, RandomCrop, crop_pixels, cutmix
+from vggnet.training.data.augment import Augmentation, RandomCrop, augmented_crop, crop_pixels, cutmix
 from vggnet.weights import Floats
 
 MAX_ACTIVATION_BYTES = 2**32
@@ -43,7 +43,7 @@ class MicroBatch(NamedTuple):
     colour_shifts: Tensor
     """(N, C)."""
     targets: Tensor
-    """(N, classes), with each class's share of an image. For boxes, (N, positions, 6) from `box_targets`."""
+    """(N, outputs): each class's share of an image, flags or numbers. For boxes, (N, positions, 6): `box_targets`."""
 
     def images(self, device: torch.device) -> Tensor:
         """Return the network's (N, C, H, W) input, stored channels last, which every convolution then keeps."""
@@ -61,8 +61,11 @@ class BatchLoader:
         self._channels = architecture.in_channels
         self._stage = recipe.stages[stage_number - 1]
         self._micro_batch_size = recipe.micro_batch or _default_micro_batch_size(architecture)
-        scales, covariance = self._stage.scales, context.stats.covariance
-        self._augmentation = Augmentation(architecture.size, scales, recipe.padding, recipe.colour_shift, covariance)
+        self._augmentation = Augmentation(recipe, architecture.size, self._stage.scales, context.stats.covariance)
+        self._balanced_order = None
+        if context.balances and np.ptp(context.data.counts(context.data.train)):
+            classes = np.array([context.data.class_indices[label] for _, label in context.data.train])
+            self._balanced_order = lru_cache(maxsize=1)(partial(balanced_order, self.seed, classes))
         score_map = architecture.shapes()[architecture.score_layer]
         self._centres = boxes.centres(architecture.layers, score_map.height, score_map.width).reshape(-1, 2)
 
@@ -71,6 +74,8 @@ class BatchLoader:
         recipe, examples = self._context.recipe, self._context.data.train
         epoch, batch_index = divmod(step, len(examples) // recipe.batch)
         order, mirrored = _shuffle(self.seed, len(examples), epoch)
+        if self._balanced_order:
+            order = self._balanced_order(epoch)
         chosen = order[batch_index * recipe.batch : (batch_index + 1) * recipe.batch]
         generator = np.random.default_rng([*self.seed, AUGMENT_STREAM, step])
         crops = self._augmentation.draw_crops(generator, mirrored[chosen] & recipe.flip)
@@ -111,21 +116,30 @@ class BatchLoader:
 
     def _load_crop(self, request: CropRequest) -> tuple[Pixels, Floats]:
         """Return one crop's pixels and targets."""
-        (path, label), crop = request
-        data, size = self._context.data, self._augmentation.size
+        example, crop = request
+        data, reader, size = self._context.data, self._context.reader, self._augmentation.size
         try:
-            pixels, original_size = self._context.reader.read(path, crop if isinstance(crop, int) else crop.scale)
+            if isinstance(crop, int):
+                pixels, original_size = reader.read(example.path, crop)
+            else:
+                pixels, original_size = reader.read_transformed(example.path, crop.scale)
         except PictureError as error:
-            raise VGGError(f"{path} can no longer be read ({error}): put it back, and the run can resume") from error
+            raise VGGError(
+                f"{example.path} can no longer be read ({error}): put it back, and the run can resume"
+            ) from error
         rescaled = pixels.shape[1], pixels.shape[0]
-        frame = centre(rescaled, size)[0] if isinstance(crop, int) else self._augmentation.frame(crop, rescaled)
-        if annotation := data.annotations.get(path):
+        if isinstance(crop, int):
+            (frame,) = centre(rescaled, size)
+            pixels = crop_pixels(pixels, frame)
+        else:
+            frame = self._augmentation.frame(crop, rescaled)
+            pixels = augmented_crop(pixels, frame, crop)
+        if annotation := data.annotations.get(example.path):
             classes = [data.class_indices[name] for name in annotation.labels]
             targets = box_targets(frame.into(annotation.boxes, original_size), classes, self._centres, size)
         else:
-            targets = np.zeros(len(data.classes), np.float32)
-            targets[data.class_indices[label]] = 1
-        return with_channels(crop_pixels(pixels, frame), self._channels), targets
+            targets = data.training_targets([example])[0]
+        return with_channels(pixels, self._channels), targets
 
 
 def _default_micro_batch_size(architecture: Architecture) -> int:
@@ -146,6 +160,19 @@ def _shuffle(seed: tuple[int, ...], count: int, epoch: int) -> tuple[NDArray[np.
     """
     first_flips = np.random.default_rng([*seed, FLIP_STREAM]).integers(2, size=count)
     return np.random.default_rng([*seed, ORDER_STREAM, epoch]).permutation(count), (first_flips + epoch) % 2 == 1
+
+
+def balanced_order(seed: tuple[int, ...], classes: NDArray[np.intp], epoch: int) -> NDArray[np.intp]:
+    """Return an epoch's order in which every class comes equally often. An image repeats only after all its class's.
+
+    >>> np.bincount(balanced_order((0,), np.array([0, 0, 0, 0, 0, 1]), epoch=0)).tolist()[-1]
+    3
+    """
+    generator = np.random.default_rng([*seed, ORDER_STREAM, epoch])
+    by_class = np.split(np.argsort(classes, kind="stable"), np.bincount(classes).cumsum()[:-1])
+    quota = ceil(len(classes) / len(by_class))
+    drawn = np.concatenate([np.resize(generator.permutation(members), quota) for members in by_class])
+    return generator.permutation(drawn)[: len(classes)]
 
 
 def box_targets(objects: Coordinates, classes: Sequence[int], centres: Coordinates, side: int) -> Floats:

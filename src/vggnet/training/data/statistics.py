@@ -1,7 +1,8 @@
 """One pass over the images before training, to find those that cannot be used and to measure the rest."""
 
-from collections import Counter
-from dataclasses import dataclass
+import hashlib
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import batched, chain
 from statistics import median_low
@@ -37,6 +38,8 @@ class DatasetStats:
     mean: list[float]
     covariance: list[list[float]]
     """(3, 3). Like `mean`, it is that of the training images' RGB in [0, 1]."""
+    copies: list[list[str]] = field(default_factory=list)
+    """The names of the images in each set of identical ones."""
 
     @property
     def convention(self) -> Convention:
@@ -46,10 +49,11 @@ class DatasetStats:
 
 
 class ImageSample(NamedTuple):
-    """One image's shorter side, and (N, 3) of its colours."""
+    """One image's shorter side, (N, 3) of its colours, and a hash of all its pixels."""
 
     shorter_side: int
     colours: Pixels
+    digest: bytes
 
 
 def measure_dataset(data: TrainingData, reader: ImageReader, group: ProcessGroup, progress: Progress) -> DatasetStats:
@@ -58,15 +62,18 @@ def measure_dataset(data: TrainingData, reader: ImageReader, group: ProcessGroup
     train_count = len(group.shard(data.train))
     parts = batched(examples, READ_BATCH, strict=False)
     samples = chain.from_iterable(reader.map(partial(_sample_image, data, reader), part) for part in parts)
-    unreadable = {}
+    unreadable, digests = {}, {}
     sides = Counter[int]()
     moments = np.zeros((4, 4))
     range_error = None
     try:
         for index, sample in enumerate(progress(samples, total=len(examples), unit=" images")):
+            name = data.relative_name(examples[index].path)
             if isinstance(sample, str):
-                unreadable[data.relative_name(examples[index].path)] = sample
-            elif index < train_count:
+                unreadable[name] = sample
+                continue
+            digests[name] = sample.digest
+            if index < train_count:
                 sides[sample.shorter_side] += 1
                 moments += _moments(sample.colours)
     except UnknownRangeError as error:
@@ -80,7 +87,16 @@ def measure_dataset(data: TrainingData, reader: ImageReader, group: ProcessGroup
     moments /= max(1, moments[3, 3])
     mean = moments[3, :3] / 255
     covariance = moments[:3, :3] / 255**2 - np.outer(mean, mean)
-    return DatasetStats(unreadable, median_low(list(sides.elements()) or [0]), mean.tolist(), covariance.tolist())
+    usual_side = median_low(list(sides.elements()) or [0])
+    return DatasetStats(unreadable, usual_side, mean.tolist(), covariance.tolist(), _copies(group.all_gather(digests)))
+
+
+def _copies(shares: list[dict[str, bytes]]) -> list[list[str]]:
+    """Return each set of names that have the same hash."""
+    names = defaultdict(list)
+    for name, digest in sorted(item for share in shares for item in share.items()):
+        names[digest].append(name)
+    return [same for same in names.values() if len(same) > 1]
 
 
 def _sample_image(data: TrainingData, reader: ImageReader, example: Example) -> ImageSample | str:
@@ -96,7 +112,8 @@ def _sample_image(data: TrainingData, reader: ImageReader, example: Example) -> 
     if max(height, width) > MAX_DENSE_ASPECT * min(height, width):
         return f"too thin to train on: one side is more than {MAX_DENSE_ASPECT} times the other"
     grid = pixels[:: max(1, height // SAMPLED_SIDE), :: max(1, width // SAMPLED_SIDE)]
-    return ImageSample(min(height, width), grid.reshape(-1, 3).copy())
+    digest = hashlib.sha256(np.ascontiguousarray(pixels)).digest()
+    return ImageSample(min(height, width), grid.reshape(-1, 3).copy(), digest)
 
 
 def _moments(colours: Pixels) -> NDArray[np.float64]:

@@ -1,0 +1,161 @@
+"""The linear probe: fits a new output layer to the frozen features, before any other layer trains.
+
+A random output layer would spoil the trained layers with its first gradients (Kumar et al., arXiv 2202.10054).
+"""
+
+import warnings
+from collections.abc import Callable, Iterator
+from functools import partial
+from math import ceil
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from vggnet.datasets import Example
+from vggnet.nn.freeze import freeze
+from vggnet.nn.network import Network
+from vggnet.training.calibration import Calibration
+from vggnet.training.context import RunContext
+from vggnet.training.data.batches import BatchLoader
+from vggnet.training.data.dataset import TrainingData
+from vggnet.training.data.splits import group_by_class
+from vggnet.utils.progress import Progress
+from vggnet.utils.threads import prefetch
+
+IMAGES = 1000
+MIN_IMAGES_PER_CLASS = 5
+FOLDS = 10
+INVERSE_PENALTY = 10
+"""scikit-learn's C, for features whose variances add up to 1."""
+RIDGE_PENALTIES = np.logspace(-2, 3, 11)
+ABSENT_SCORE = -10.0
+"""The score of a class or a label of which the probe sees no image."""
+
+type Matrix = NDArray[np.float64]
+type Fit = Callable[[Matrix, Matrix], tuple[Matrix, Matrix]]
+"""Takes (N, D) features and (N, C) targets, and gives a (C, D) weight and a (C,) bias."""
+
+
+def fit_linear_probe(net: Network, context: RunContext, progress: Progress) -> tuple[float, Calibration | None]:
+    """Set the output layer to a linear model of the features before it.
+
+    Returns the features' mean norm and, if the recipe calibrates, the correction that cross-validation finds for the
+    probe. Tuning changes that little, and it rests on all these images, where a validation set is often tiny.
+    """
+    recipe, data = context.recipe, context.data
+    assert net.architecture.output_conv
+    output_layer = getattr(net, net.architecture.output_conv.name)
+    examples = _sample(data)
+    features, targets = _features(net, examples, context, progress), data.training_targets(examples).astype(float)
+
+    fits = {
+        "classify": partial(_fit_classes, balance=recipe.balance),
+        "multi-label": _fit_labels,
+        "regress": _fit_numbers,
+    }
+    fit = partial(_fit_in_span, fits[data.task])
+    weight, bias = fit(features, targets)
+    with torch.no_grad():
+        output_layer.weight.copy_(torch.from_numpy(weight).view(output_layer.weight.shape))
+        if output_layer.bias is not None:
+            output_layer.bias.copy_(torch.from_numpy(bias))
+
+    calibration = None
+    if recipe.calibrate and data.task != "regress":
+        folds = data.fold_numbers(examples, FOLDS, recipe.seed)
+        scores, is_scored = _cross_validate(fit, features, targets, folds, data.task)
+        calibration = context.calibrator(examples).fit(scores[is_scored], targets[is_scored])
+    return float(np.linalg.norm(features, axis=1).mean() or 1), calibration
+
+
+def _sample(data: TrainingData) -> list[Example]:
+    """Return about `IMAGES` of the training examples, evenly from each class."""
+    parts = group_by_class(data.train) if data.task == "classify" else [data.train]
+    most = max(MIN_IMAGES_PER_CLASS, IMAGES // len(parts))
+    return [example for members in parts for example in members[:: ceil(len(members) / most)]]
+
+
+@torch.no_grad()
+def _features(net: Network, examples: list[Example], context: RunContext, progress: Progress) -> Matrix:
+    """Return the (N, D) input of the output layer, for the examples' centre crops."""
+    group, output = context.group, net.architecture.output_conv
+    assert output
+    layer = net.architecture.input_of(output.name)
+    assert layer
+    extractor = freeze(net.eval()) if context.use_engine else net.eval()
+
+    def rows() -> Iterator[torch.Tensor]:
+        for batch in prefetch(BatchLoader(context, 1, net.architecture).centre_crops(examples)):
+            maps = extractor.activations(batch.images(group.device), layer)[layer].cpu()
+            yield from maps.mean((2, 3)) if output.kernel_shape == (1, 1) else maps.flatten(1)
+
+    shards = group.all_gather([row.numpy() for row in progress(rows(), total=len(group.shard(examples)))])
+    return np.array([shards[i % group.size][i // group.size] for i in range(len(examples))], float)
+
+
+def _cross_validate(
+    fit: Fit, features: Matrix, targets: Matrix, folds: NDArray[np.intp], task: str
+) -> tuple[Matrix, NDArray[np.bool]]:
+    """Return each image's scores from a fit to the other folds, and whether that fit has seen the image's class."""
+    scores, is_scored = np.zeros_like(targets), np.zeros(len(targets), bool)
+    for number in range(min(folds.max() + 1, ceil(FOLDS * IMAGES / 2 / len(folds))) if folds.any() else 0):
+        inside = folds == number
+        weight, bias = fit(features[~inside], targets[~inside])
+        scores[inside] = features[inside] @ weight.T + bias
+        is_scored[inside] = task != "classify" or targets[inside] @ targets[~inside].any(axis=0)
+    return scores, is_scored
+
+
+def _fit_in_span(fit: Fit, features: Matrix, targets: Matrix) -> tuple[Matrix, Matrix]:
+    """Fit in a basis of the features' span, where the penalised solution lies. That is much quicker for few images."""
+    with warnings.catch_warnings(action="ignore"):  # a rough fit will do, since training goes on from it
+        if len(features) >= features.shape[1]:
+            return fit(features, targets)
+        values, vectors = np.linalg.eigh(features @ features.T)
+        lengths = np.sqrt(values.clip(values[-1] * 1e-10 or 1))
+        weight, bias = fit(vectors * np.sqrt(values.clip(0)), targets)
+    return weight / lengths @ vectors.T @ features, bias
+
+
+def _spread(features: Matrix) -> float:
+    """Return the root of the features' summed variances."""
+    return float(np.sqrt(features.var(axis=0).sum())) or 1
+
+
+def _fit_classes(features: Matrix, targets: Matrix, balance: bool) -> tuple[Matrix, Matrix]:
+    """Fit a logistic regression to the features' directions. With no intercept, their lengths change no ranking."""
+    from sklearn.linear_model import LogisticRegression  # which takes a second that other recipes can spare
+
+    norms = np.linalg.norm(features, axis=1, keepdims=True)
+    features = features * (norms.mean() / np.where(norms > 0, norms, 1))
+    spread, is_present = _spread(features), targets.any(axis=0)
+    weight = np.zeros((targets.shape[1], features.shape[1]))
+    if is_present.sum() > 1:
+        class_weight = "balanced" if balance else None
+        regression = LogisticRegression(C=INVERSE_PENALTY, fit_intercept=False, class_weight=class_weight, max_iter=300)
+        rows = regression.fit(features / spread, targets.argmax(axis=1)).coef_ / spread
+        weight[is_present] = rows if len(rows) > 1 else np.vstack([-rows, rows]) / 2  # two classes get their difference
+    return weight, np.where(is_present, 0, ABSENT_SCORE)
+
+
+def _fit_labels(features: Matrix, targets: Matrix) -> tuple[Matrix, Matrix]:
+    """Fit a logistic regression for each label."""
+    from sklearn.linear_model import LogisticRegression
+
+    mean, spread = features.mean(axis=0), _spread(features)
+    standard = (features - mean) / spread
+    weight, bias = np.zeros((targets.shape[1], len(mean))), np.where(targets.any(axis=0), -ABSENT_SCORE, ABSENT_SCORE)
+    for label in np.flatnonzero(np.ptp(targets, axis=0)):
+        regression = LogisticRegression(C=INVERSE_PENALTY).fit(standard, targets[:, label])
+        weight[label], bias[label] = regression.coef_[0] / spread, regression.intercept_[0]
+    return weight, bias - weight @ mean
+
+
+def _fit_numbers(features: Matrix, targets: Matrix) -> tuple[Matrix, Matrix]:
+    """Fit a ridge regression, whose penalty is chosen by leaving out one image at a time."""
+    from sklearn.linear_model import RidgeCV
+
+    spread = _spread(features)
+    regression = RidgeCV(RIDGE_PENALTIES).fit(features / spread, targets)
+    return regression.coef_.reshape(targets.shape[1], -1) / spread, np.reshape(regression.intercept_, -1)
