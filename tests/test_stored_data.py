@@ -100,3 +100,10 @@ def test_a_grey_dilated_model_and_an_oblong_one(version):
         ROOT / f"tests/data/version{version}_scores.npy",
     )
     assert max(relative_error(one(x), np.load(expected)) for one in (net, vggnet.freeze(net))) < 2e-5
+
+
+def test_a_float16_model_with_several_labels_and_a_threshold(images):
+    classifier = vggnet.Classifier(ROOT / "tests/data/version5.safetensors")
+    ((_, probabilities),) = classifier.outputs([images / "b/3.ppm"])
+    assert (classifier.task.name, classifier.task.thresholds) == ("multi-label", (("b", 0.25),))
+    np.testing.assert_allclose(probabilities, np.load(ROOT / "tests/data/version5_outputs.npy"), atol=1e-5)

@@ -18,7 +18,7 @@ import vggnet
 from vggnet import VGGError
 from vggnet.architecture import AveragePool, BatchNorm, Conv, FullyConnected, GlobalMaxPool, GlobalPool, L2Pool, build
 from vggnet.images.protocols import Protocol
-from vggnet.weights import Convention, conventions
+from vggnet.weights import Convention, Task, conventions
 
 NARROW = {"width": 1 / 16, "classes": 5}
 
@@ -103,13 +103,13 @@ def test_onnx_states_the_pixel_range(tmp_path):
     assert json.loads(recorded["pixel_range"]) == [0, 4095]
 
 
-def in_torchvision(path, batch_norm=False):
+def in_torchvision(path, batch_norm=False, classes=5):
     """Its VGG-11, with the widths that the file has."""
     state = torch.load(path, weights_only=True)
     widths = [width if width == "M" else width // 16 for width in torchvision.models.vgg.cfgs["A"]]
     with torch.device("meta"):
         net = torchvision.models.VGG(torchvision.models.vgg.make_layers(widths, batch_norm), init_weights=False)
-    for index, shape in {0: (32 * 49, 256), 3: (256, 256), 6: (256, 5)}.items():
+    for index, shape in {0: (32 * 49, 256), 3: (256, 256), 6: (256, classes)}.items():
         net.classifier[index] = nn.Linear(*shape)
     net.load_state_dict(state, assign=True)
     return net.eval()
@@ -136,6 +136,16 @@ def test_torchvision_gives_the_same_scores(tmp_path, architecture, variation):
     x = torch.rand(2, 3, net.architecture.size, net.architecture.size)
     theirs = in_torchvision(tmp_path / "net.pth", architecture == "vgg11_bn")
     assert relative_error(theirs(normalize(x, MEAN, STD)), net(x)) < 1e-5
+
+
+@pytest.mark.parametrize(("task", "hint"), [("multi-label", "sigmoid"), ("regress", "numbers")])
+def test_a_model_of_one_output_goes_to_torchvision_and_to_our_own_file(command, tmp_path, task, hint):
+    net, x = random_net(with_head(FullyConnected("fc8", channels=1))), torch.rand(4, 3, 224, 224)
+    net.task = Task(task)
+    vggnet.export(net, tmp_path / "net.safetensors")
+    assert vggnet.load(tmp_path / "net.safetensors").task == net.task
+    assert hint in command("export", "net.safetensors", "--out", "net.pth")[1]
+    assert relative_error(in_torchvision(tmp_path / "net.pth", classes=1)(normalize(x, MEAN, STD)), net(x)) < 1e-5
 
 
 def test_caffes_mean_changes_only_the_edges_and_another_is_refused(tmp_path):

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
@@ -9,10 +10,13 @@ from vggnet.architecture import Architecture
 from vggnet.errors import VGGError
 from vggnet.utils.files import check_suffix, check_writable
 from vggnet.weights import HoldsModel, Model, Source, open_model
+from vggnet.weights.task import Thresholds, parse_thresholds
 
 STATE_DICTS = ".pth", ".pt"
 WRITERS = {".onnx": "onnx", **dict.fromkeys(STATE_DICTS, "pytorch.torchvision"), ".safetensors": "native"}
-"""For each extension, the module in `formats` with its `write(model, path)`. It is imported only when it is used."""
+"""For each extension, the module in `formats` with its `write`. It is imported only when it is used."""
+OPTION_FORMATS = {"end_to_end": (".onnx",), "keep_normalisation": STATE_DICTS, "threshold": (".onnx", ".safetensors")}
+"""The extensions for each option that not every format has."""
 
 
 def export(
@@ -22,6 +26,9 @@ def export(
     convention: str | None = None,
     architecture: Source | Architecture | None = None,
     labels: Source | Iterable[str] | None = None,
+    thresholds: Thresholds | None = None,
+    float16: bool = False,
+    end_to_end: bool = False,
     keep_normalisation: bool = False,
     overwrite: bool = False,
 ) -> Model:
@@ -29,14 +36,25 @@ def export(
 
     A state dict takes torchvision's usual input, unless it is to `keep_normalisation`. It then takes the `convention`
     of the model that is returned. `architecture` gives the layers of a state dict that is read, and `labels` names
-    the classes.
+    the classes. `thresholds`, such as `{"defect": 0.2}`, are stored over the model's own. `float16` halves the file.
+    An `end_to_end` ONNX graph takes a photo of any size, and gives its probabilities or numbers.
     """
     path = Path(out).expanduser()
-    check_suffix(path, *(STATE_DICTS if keep_normalisation else WRITERS))
+    check_suffix(path, *WRITERS)
+    suffix = path.suffix.lower()
+    options = {"end_to_end": end_to_end, "keep_normalisation": keep_normalisation}
+    for name, value in (options | {"threshold": bool(parse_thresholds(thresholds))}).items():
+        if value and suffix not in OPTION_FORMATS[name]:
+            raise VGGError(f"{path} must end in {' or '.join(OPTION_FORMATS[name])} to take --{name.replace('_', '-')}")
     if path.exists() and not overwrite:
         raise VGGError(f"{path} exists: choose another name, or pass overwrite=True")
     check_writable(path)
     opened = open_model(model, convention, architecture=architecture, labels=labels)
-    options = {"keep_normalisation": True} if keep_normalisation else {}
-    import_module(f"vggnet.weights.formats.{WRITERS[path.suffix.lower()]}").write(opened, path, **options)
+    if thresholds is not None:
+        if not opened.architecture.head:
+            raise VGGError(f"this {opened.architecture.name} is a trunk, and has no classes to take a threshold")
+        names = [label.name for label in opened.labels] or list(map(str, range(opened.architecture.class_count)))
+        opened = replace(opened, task=opened.task.with_thresholds(thresholds, names))
+    writer = import_module(f"vggnet.weights.formats.{WRITERS[suffix]}")
+    writer.write(opened, path, float16, **{name: True for name, value in options.items() if value})
     return opened

@@ -14,6 +14,6 @@ A new format is one new module here, which imports its library only when it is u
 - To read it, give the module `read(path, stated) -> Model`, where `stated` is the input that the user named, if any.
   `caffe` is the shortest example. In `detect`, add a branch to `_identify` and its name to the last refusal there, and
   remove any row of `NOT_WEIGHTS` that refuses it. Add its extension to `WEIGHT_FORMATS` in utils/files.py.
-- To write it, give the module `write(model, path)`, and add a row to `WRITERS` in weights/export.py.
+- To write it, give the module `write(model, path, float16)`, and add a row to `WRITERS` in weights/export.py.
 - List it above, and in docs/other-libraries.md or docs/export.md.
 """

@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 
+import numpy as np
+
 from vggnet.architecture import Architecture, Conv, GlobalMaxPool
 from vggnet.architecture.layers import is_oblong
 from vggnet.errors import VGGError
 from vggnet.images.protocols import Protocol
-from vggnet.weights.formats.tensor_file import write_tensors
+from vggnet.weights.formats.tensor_file import narrowed, write_tensors
 from vggnet.weights.model import Convention, Floats, Label, Model
 from vggnet.weights.task import Task
 
@@ -17,10 +19,10 @@ METADATA_KEY = "vggnet"
 VERSION = 5
 
 
-def write(model: Model, path: Path) -> None:
-    """Write a model file."""
+def write(model: Model, path: Path, float16: bool = False) -> None:
+    """Write a model file. Weights that are stored as `float16` are widened when it is read."""
     description: dict[str, object] = {
-        "version": _version(model),
+        "version": 5 if float16 else _version(model),
         "architecture": model.architecture.to_data(),
         "convention": asdict(model.convention),
         "labels": [[label.name, *label.aliases] for label in model.labels],
@@ -30,7 +32,7 @@ def write(model: Model, path: Path) -> None:
         description["inferred_protocol"] = True
     if model.task != Task():
         description["task"] = {"name": model.task.name, "thresholds": dict(model.task.thresholds)}
-    write_tensors(path, model.tensors, {METADATA_KEY: json.dumps(description)})
+    write_tensors(path, narrowed(model.tensors) if float16 else model.tensors, {METADATA_KEY: json.dumps(description)})
 
 
 def _version(model: Model) -> int:
@@ -63,7 +65,7 @@ def from_tensors(tensors: Mapping[str, Floats], metadata: Mapping[str, str]) -> 
         task = description.get("task")
         return Model(
             Architecture.from_data(description["architecture"]),
-            tensors,
+            {key: one.astype(np.float32) if one.dtype == np.float16 else one for key, one in tensors.items()},
             Convention(**{field: tuple(values) for field, values in description["convention"].items()}),
             tuple(Label(name, tuple(aliases)) for name, *aliases in description["labels"]),
             protocol and Protocol(**protocol | {"scales": tuple(protocol["scales"])}, inferred=inferred),

@@ -16,6 +16,23 @@ from vggnet.utils.files import replacing
 from vggnet.weights.model import Floats
 
 DTYPES = {"F32": "<f4", "I64": "<i8", "F16": "<f2", "F64": "<f8", "BF16": "<u2"}
+MAX_FLOAT16_ERROR = 2**-11
+"""The relative error of rounding to float16, for values within its range."""
+
+
+def narrowed(tensors: Mapping[str, Floats]) -> dict[str, NDArray[Any]]:
+    """Return the tensors with the filters and matrices as float16.
+
+    The vectors are too small to save space. They stay float32, as do weights too large or too small for float16.
+    """
+    result: dict[str, NDArray[Any]] = dict(tensors)
+    for key, tensor in result.items():
+        if tensor.ndim > 1:
+            with np.errstate(over="ignore"):
+                half = tensor.astype(np.float16)
+            if np.linalg.norm(tensor - half) <= MAX_FLOAT16_ERROR * np.linalg.norm(tensor):
+                result[key] = half
+    return result
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Floats], metadata: dict[str, str]) -> None:

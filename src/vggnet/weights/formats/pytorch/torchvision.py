@@ -11,6 +11,7 @@ from torch.nn import functional
 from vggnet.architecture import Architecture, BatchNorm, Conv, Dropout, FullyConnected, GlobalPool, Layer, MaxPool, ReLU
 from vggnet.errors import VGGError
 from vggnet.utils.files import replacing
+from vggnet.weights.formats.tensor_file import narrowed
 from vggnet.weights.model import Convention, Model
 
 POOLED_SIDE = 7
@@ -26,7 +27,7 @@ class LinearWeights(NamedTuple):
     bias: Tensor
 
 
-def write(model: Model, path: Path, keep_normalisation: bool = False) -> None:
+def write(model: Model, path: Path, float16: bool = False, keep_normalisation: bool = False) -> None:
     """Write the state dict. It takes torchvision's usual input, unless it is to `keep_normalisation`."""
     architecture = model.architecture
     if architecture.head:  # a trunk has no size
@@ -48,6 +49,9 @@ def write(model: Model, path: Path, keep_normalisation: bool = False) -> None:
     if architecture.head:
         for index, (weight, bias) in enumerate(_classifier(architecture, tensors)):
             state |= {f"classifier.{3 * index}.weight": weight.flatten(1), f"classifier.{3 * index}.bias": bias}
+    if float16:
+        arrays = narrowed({key: tensor.numpy() for key, tensor in state.items()})
+        state = {key: torch.from_numpy(array) for key, array in arrays.items()}
     with replacing(path) as draft, draft.open("wb") as file:
         try:
             torch.save({key: tensor.contiguous() for key, tensor in state.items()}, file)
