@@ -175,4 +175,5 @@ def _beside_heat(image: Image.Image, heat: Values | None) -> Values:
     if heat is None:
         return np.asarray(image)
     colours = Image.fromarray(matplotlib.colormaps["inferno"](heat, bytes=True)[..., :3]).resize(image.size)
-    return np.hstack([image, Image.blend(image.convert("L").convert("RGB"), colours, 0.65)])
+    overlay = Image.blend(image.convert("L").convert("RGB"), colours, 0.65)
+    return np.hstack([np.asarray(image), np.asarray(overlay)])

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from vggnet.weights.task import Outputs, Task
 
@@ -72,6 +73,6 @@ def answer_row(task: Task, labels: Sequence[str], outputs: Outputs, top: int) ->
     return row | {f"{prefix}_{label}": value for label, value in zip(labels, outputs.tolist(), strict=True)}
 
 
-def joined(labels: Sequence[str], flags: np.ndarray) -> str:
+def joined(labels: Sequence[str], flags: NDArray[np.bool]) -> str:
     """Return the flagged labels as one cell of a table."""
-    return "|".join(labels[index] for index in np.flatnonzero(flags))
+    return "|".join(labels[index] for index in np.flatnonzero(flags).tolist())

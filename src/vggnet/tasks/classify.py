@@ -11,7 +11,6 @@ from vggnet.errors import check_whole
 from vggnet.images import Picture
 from vggnet.images.protocols import whole
 from vggnet.tasks.answers import Answers, answers
-from vggnet.tasks.answers import Prediction as Prediction
 from vggnet.tasks.ensemble import Ensemble, MemberViews
 from vggnet.tasks.members import InferenceOptions, Models, shared_labels, shared_task
 from vggnet.tasks.results import Results, collect, map_results
@@ -47,7 +46,7 @@ class Classifier:
 
     # The kind of answer depends on the model's file, which a type checker cannot see.
     @overload
-    def __call__(self, pictures: Picture, top: int = 5) -> list[Any]: ...  # type: ignore[overload-overlap]
+    def __call__(self, pictures: Picture, top: int = 5) -> list[Any]: ...
     @overload
     def __call__(self, pictures: Iterable[Picture], top: int = 5) -> list[list[Any]]: ...
     def __call__(self, pictures: Any, top: int = 5) -> Any:

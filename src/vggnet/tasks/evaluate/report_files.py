@@ -107,10 +107,8 @@ def _figures(report: Report) -> Iterator[tuple[str, Figure]]:
 
     if report.task.name == "regress":
         r2 = [row.r2 for row in report.per_output]
-        yield (
-            "predicted_against_true.png",
-            plots.predicted_against_true(report.labels, report.truth, report.outputs, r2),
-        )
+        scatter = plots.predicted_against_true(report.labels, report.truth, report.outputs, r2)
+        yield "predicted_against_true.png", scatter
         return
     roc: list[Curve] = []
     precision_recall: list[Curve] = []
@@ -130,10 +128,8 @@ def _figures(report: Report) -> Iterator[tuple[str, Figure]]:
     counts, hits, stated = report.calibration
     intervals = list(map(wilson, hits.tolist(), counts.tolist(), strict=True))
     subject = "the most probable class" if report.task.name == "classify" else "a label"
-    yield (
-        "reliability.png",
-        plots.reliability(stated, hits / counts, intervals, counts, report.calibration.error, subject),
-    )
+    error = report.calibration.error
+    yield "reliability.png", plots.reliability(stated, hits / counts, intervals, counts, error, subject)
     if report.task.name == "classify":
         yield "confusion.png", confusion_figure(report)
 
