@@ -119,7 +119,7 @@ def test_labelmes_voc_export_has_drawings_that_are_not_photos(tmp_path):
 @pytest.mark.parametrize(
     ("image", "settings"),
     [
-        ("images/{}/0.png", "path: ../datasets/pets\ntrain: images/train\nval: images/val"),
+        ("images/{}/0.png", "path: ../datasets/pets\ntrain: images/train\nval: images/val\ntest: /gone/images"),
         ("{}/images/0.png", "train: ../train/images\nval: ../val/images"),
         ("images/{}x/0.png", "train: [/content/pets/images/trainx]\nval: C:\\pets\\images\\valx"),
         ("images/{}x.png", "train: first.txt\nval: second.txt"),

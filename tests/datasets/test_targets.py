@@ -44,6 +44,7 @@ def tags_of(dataset):
         "filename, cat, dog\na.jpg, 1, 1\nb.jpg, 0, 1\nc.jpg, 0, 0\n",
         "Pets,2024\n\n,file,age,cat,dog\n0,a.jpg,3,True,True\n1,b.jpg,7,False,True\n2,c.jpg,1,False,False\n",
         ",cat,dog\na.jpg,1.0,1.0\nb.jpg,0.0,1.0\nc.jpg,0.0,0.0\nTotal,1,2\n",
+        "file,cat,dog\na.jpg,1.00e+00,1.00e+00\nb.jpg,0.00e+00,1.00e+00\nc.jpg,0.00e+00,0.00e+00\n",
         "file;cat;dog\na.jpg;x;x\nb.jpg;;X\nc.jpg;;\n",
         "file,cat,dog\ngone,1,1\na,1,1\nb,-1,1\nc,-1,-1\n",
         "file,class,xmin,ymin,xmax,ymax\na.jpg,cat,1,1,9,9\na.jpg,dog,1,1,5,5\nb.jpg,dog,1,1,9,9\nc.jpg,,,,,\n",
@@ -76,6 +77,10 @@ def test_flags_of_splits_are_not_labels_but_a_train_may_be(read):
     dataset = read("file,train,bus,is_valid\na.jpg,1,1,0\nb.jpg,0,1,0\nc.jpg,0,0,1\n", "multi-label")
     assert dataset.target_names == ["train", "bus"]
     assert [path.name for path, _ in dataset.of_split("val")] == ["c.jpg"]
+    dataset = read(
+        "file,train,bus,Unlabeled\na.jpg,1,1,0\nb.jpg,0,0,0\nc.jpg,0,0,1\n", "multi-label", label_column="bus"
+    )
+    assert tags_of(dataset) == {"a.jpg": {"bus"}, "b.jpg": set()} and not dataset.splits
 
 
 def test_roboflows_folders(tmp_path):
@@ -169,6 +174,8 @@ def test_a_named_column_of_counts_is_not_taken_for_numbered_images(tmp_path):
         ("file,labels,who\na.jpg,cat,dog,1\n", {"task": "multi-label"}, "line 2: there are more cells"),
         ("file,cat,dog\na.jpg,1,0\nb.jpg,-1,1\n", {"task": "multi-label"}, "line 3: '-1' in the column 'cat'"),
         ("file,cat,dog\na.jpg,1,0\nb.jpg,maybe,1\nc.jpg,0,1\n", {"task": "multi-label"}, "line 3: 'maybe'"),
+        ("file,findings,checked\na.jpg,cat|dog,1\n", {"task": "multi-label"}, "'findings', 'checked'"),
+        ("file,category,cat,dog\na.jpg,indoor,1,0\n", {"task": "multi-label"}, "'category', 'cat', 'dog'"),
         ("file,mass,age\na.jpg,1,2\n", {"task": "regress"}, "'mass', 'age'.*--label-column"),
         ("file,mass\na.jpg,57,3\nb.jpg,57\n", {"task": "regress"}, "line 2: there are more cells"),
         ("file,mass\na.jpg,5\nb.jpg,<5\n", {"task": "regress"}, "line 3: '<5' is not a number"),

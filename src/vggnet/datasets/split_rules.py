@@ -112,9 +112,7 @@ def row_splits(table: Path, columns: Mapping[str, Column], lines: Collection[int
 
 
 def is_split_column(heading: str, column: Column) -> bool:
-    """Return whether a column divides the images. A flag headed `train` that is seldom set marks the vehicle."""
-    if heading.lower() == "train" and 2 * sum(FLAGS.get(cell.lower(), False) for cell in column.values()) < len(column):
-        return False
+    """Return whether a column divides the images, by naming splits or by flagging one."""
     return _has_split_heading(heading, column) or _has_split_values(heading, column) or bool(_flag_for(heading, column))
 
 

@@ -18,9 +18,8 @@ def with_classes(model: Model, count: int | None, labels: tuple[Label, ...]) -> 
         return model
     architecture = resolve(model.architecture, classes=len(labels) if count is None else count)
     if architecture == model.architecture:
-        new_names = {old.name: new.name for old, new in zip(model.labels, labels, strict=False)}
-        thresholds = tuple((new_names.get(name, name), value) for name, value in model.task.thresholds)
-        return replace(model, labels=labels or model.labels, task=replace(model.task, thresholds=thresholds))
+        task = model.task.renamed(model.names, (label.name for label in labels))
+        return replace(model, labels=labels or model.labels, task=task)
     if count is None and not model.labels:  # the labels may have been meant to name its own classes
         warnings.warn(
             f"the model has {model.architecture.class_count} classes, so {len(labels)} labels give it an untrained "

@@ -80,10 +80,7 @@ def _with_labels(model: Model, labels: Source | Iterable[str]) -> Model:
     names = _read_lines(Path(labels).expanduser()) if isinstance(labels, str | os.PathLike) else list(map(str, labels))
     if len(names) != model.architecture.class_count:
         raise VGGError(f"there are {len(names)} labels for {model.architecture.class_count} classes")
-    old_names = [label.name for label in model.labels] or map(str, range(len(names)))
-    renamed = dict(zip(old_names, names, strict=True))
-    thresholds = tuple((renamed[label], value) for label, value in model.task.thresholds)
-    return replace(model, labels=tuple(map(Label, names)), task=replace(model.task, thresholds=thresholds))
+    return replace(model, labels=tuple(map(Label, names)), task=model.task.renamed(model.names, names))
 
 
 def _read_lines(path: Path) -> list[str]:

@@ -53,8 +53,7 @@ def export(
     if thresholds is not None:
         if not opened.architecture.head:
             raise VGGError(f"this {opened.architecture.name} is a trunk, and has no classes to take a threshold")
-        names = [label.name for label in opened.labels] or list(map(str, range(opened.architecture.class_count)))
-        opened = replace(opened, task=opened.task.with_thresholds(thresholds, names))
+        opened = replace(opened, task=opened.task.with_thresholds(thresholds, opened.names))
     writer = import_module(f"vggnet.weights.formats.{WRITERS[suffix]}")
     writer.write(opened, path, float16, **{name: True for name, value in options.items() if value})
     return opened

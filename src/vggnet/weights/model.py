@@ -109,6 +109,11 @@ class Model:
         return replace(self, tensors=Snapshot.of(self.tensors, copy))
 
     @property
+    def names(self) -> list[str]:
+        """The outputs' names, which are their numbers if the model has no labels."""
+        return [label.name for label in self.labels] or list(map(str, range(self.architecture.class_count)))
+
+    @property
     def trunk(self) -> Self:
         """The model without its head."""
         return self.with_layers(self.architecture.trunk_layers)

@@ -92,6 +92,11 @@ class Task:
             )
         return replace(self, thresholds=tuple((label, by_name[label]) for label in labels if label in by_name))
 
+    def renamed(self, old: Iterable[str], new: Iterable[str]) -> Self:
+        """Return the task for a model whose labels get new names. Each threshold stays with its output."""
+        names = dict(zip(old, new, strict=False))
+        return replace(self, thresholds=tuple((names.get(label, label), value) for label, value in self.thresholds))
+
     def _limits(self, labels: Sequence[str], default: float) -> NDArray[np.float64]:
         limits = dict(self.thresholds)
         return np.array([limits.get(label, default) for label in labels])

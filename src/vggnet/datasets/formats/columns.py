@@ -39,25 +39,29 @@ def read(file: Path, reading: Reading) -> FileLabels:
     group_column = table.headed(reading.group_column) if reading.group_column else -1
     columns = _named_columns(table, reading) or _likeliest_columns(table, reading.task, group_column)
     labels = _read_columns(table, columns, reading.task)
-    # A column that is headed by a class, as train may be, is about that class.
+    splits = _splits(table, columns, among_flags=_are_flag_columns(table, columns, reading.task))
+    groups = {line: row.get(group_column, "") for line, row in table.rows} if reading.group_column else {}
+    records = [
+        record._replace(split=splits.get(record.line), group=groups.get(record.line)) for record in labels.records
+    ]
+    is_guess = labels.target_names and not reading.label_column
+    others = sorted(table.headings.keys() - {*columns, group_column}) if is_guess else []
+    unread = [column for column in others if not _is_bookkeeping(table, column)]
+    notes = [f"columns of {file} that are not read as labels: {table.listed(unread)}"] if unread else []
+    return labels._replace(records=records, notes=notes)
+
+
+def _splits(table: Table, columns: Sequence[int], *, among_flags: bool) -> dict[int, str]:
+    """Return the rows' splits, by line. A column that is headed by a class, as train may be, is about that class."""
     classes = {cell.lower() for column in columns for cell in table.cells(column).values()}
     others = {
         heading: table.cells(column)
         for column, heading in table.headings.items()
-        if column not in columns and heading.lower() not in classes
+        if column not in columns
+        and heading.lower() not in classes
+        and not (among_flags and _marks_trains(table, column))
     }
-    splits = row_splits(file, others, [row.line for row in table.found])
-    groups = {line: row_cells.get(group_column, "") for line, row_cells in table.rows}
-    records = [
-        record._replace(split=splits.get(record.line), group=groups[record.line] if reading.group_column else None)
-        for record in labels.records
-    ]
-    unused = [
-        column for column in table.headings.keys() - {*columns, group_column} if not _is_bookkeeping(table, column)
-    ]
-    is_chosen = unused and labels.target_names and not reading.label_column
-    notes = [f"columns of {file} that are not read as labels: {table.listed(sorted(unused))}"] if is_chosen else []
-    return labels._replace(records=records, notes=notes)
+    return row_splits(table.file, others, [row.line for row in table.found])
 
 
 def _read_columns(table: Table, columns: Sequence[int], task: str | None) -> FileLabels:
@@ -91,20 +95,21 @@ def _likeliest_columns(table: Table, task: str | None, group_column: int) -> lis
     if len(others) > 1:
         others = [column for column in others if column in used and not _is_bookkeeping(table, column)]
 
+    flagged = [column for column in others if column in table.headings and cells.are_flags(table.cells(column))]
+    numbered = [column for column in others if NUMBERED_LABEL_HEADING.fullmatch(plain[column])]
+    choice = known or others
     if task == "regress":
         numeric = [column for column in others if cells.are_numbers(table.cells(column))]
         headed = [column for column in numeric if column in table.headings]
         choice = [column for column in known if column in numeric] or headed or numeric or others
-    else:
-        flagged = [column for column in others if column in table.headings and cells.are_flags(table.cells(column))]
-        if task == "multi-label" and flagged and (not known or (known[0] in flagged and len(flagged) > 1)):
+    elif len(flagged) > 1 and not known:
+        return flagged
+    elif task == "multi-label" and not known and (numbered or (others and not any(map(plain.get, others[1:])))):
+        return numbered or others
+    elif task == "multi-label" and len(flagged) > 1 and not _has_boxes(table):
+        if known[0] in flagged:
             return flagged
-        if not known and len(flagged) > 1:
-            return flagged
-        numbered = [column for column in others if NUMBERED_LABEL_HEADING.fullmatch(plain[column])]
-        if task == "multi-label" and not known and (numbered or not any(map(plain.get, others[1:]))):
-            return numbered or others
-        choice = known or others
+        choice = known if plain[known[0]].endswith("s") else [*known, *flagged]  # `category` may be other data
     if len(choice) != 1:
         among = f", among {table.listed(choice)}" if table.headings and choice else ""
         boxes = "" if task in ("regress", "multi-label") else ", and any boxes xmin, ymin, xmax and ymax"
@@ -120,7 +125,15 @@ def _is_bookkeeping(table: Table, column: int) -> bool:
     if column not in table.headings:
         return bool(table.headings) and column < table.name_column  # pandas leaves its index without a heading
     heading = table.headings[column]
-    return bool(BOOKKEEPING_HEADING.fullmatch(plain_heading(heading))) or is_split_column(heading, table.cells(column))
+    is_split = is_split_column(heading, table.cells(column)) and not _marks_trains(table, column)
+    return is_split or bool(BOOKKEEPING_HEADING.fullmatch(plain_heading(heading)))
+
+
+def _marks_trains(table: Table, column: int) -> bool:
+    """Return whether this is a flag headed `train` that is seldom set. Among labels' flags it means the vehicle."""
+    if table.headings[column].lower() != "train" or not cells.are_flags(values := table.cells(column)):
+        return False
+    return 2 * sum(cells.flags({"train": values}, table.file)["train"].values()) < len(table.found)
 
 
 def _are_flag_columns(table: Table, columns: Sequence[int], task: str | None) -> bool:
@@ -177,10 +190,11 @@ def _flags(table: Table, columns: Sequence[int], task: str | None) -> FileLabels
     """Read a column of 0 and 1 for each label. For classes, each row has one that is set."""
     if extra := _overflow(table, columns):
         raise _overflow_error(table, extra[0])
-    headed = {table.headings[column]: table.headed(table.headings[column]) for column in columns}
+    unlabelled = [column for column, heading in table.headings.items() if heading.lower() in UNLABELLED]  # Roboflow's
+    headed = {table.headings[column]: table.headed(table.headings[column]) for column in (*columns, *unlabelled)}
     flags = cells.flags({heading: table.cells(column) for heading, column in headed.items()}, table.file)
     blank_is_no = all(all(column.values()) for column in flags.values())
-    names = [heading for heading in headed if heading.lower() not in UNLABELLED]  # which Roboflow adds
+    names = [heading for heading in headed if heading.lower() not in UNLABELLED]
 
     targets: Targets = {}
     for line, row in table.found:

@@ -131,11 +131,12 @@ def _description(file: Path) -> Description | None:
 
 
 def _stated_splits(description: Description, index: ImageIndex) -> dict[Path, str]:
-    """Return the images' splits in a data.yaml. One that repeats another, as `val` may repeat `train`, is none."""
+    """Return the images' splits in a data.yaml. One that covers an earlier one, as `val` may `train`, is none."""
     splits: dict[Path, str] = {}
     seen: list[set[Path]] = []
     for split in SPLITS:
-        if (images := set(_images_in(description, split, index))) not in seen:
+        images = set(_images_in(description, split, index))
+        if images and not any(earlier <= images for earlier in seen):
             splits |= dict.fromkeys(images, split)
             seen.append(images)
     return splits
