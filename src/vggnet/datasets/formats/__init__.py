@@ -48,7 +48,7 @@ YOLO = Format("YOLO", ".txt", yolo.SIGN, yolo.read, is_per_image=True)
 FORMATS = (
     *(VOC, COCO, TABLE, YOLO),
     Format("CVAT", ".xml", rb"(?s)\A(?=.*<annotations[\s>]).*<(image|track) ", annotators.read_cvat),
-    Format("LabelMe", ".json", rb'(?s)\A(?=.*"shapes").*"imageHeight"', annotators.read_labelme, is_per_image=True),
+    Format("LabelMe", ".json", rb'(?s)\A(?=.*"shapes").*"imagePath"', annotators.read_labelme, is_per_image=True),
     Format("VIA", ".json", rb'"shape_attributes"|"_via_img_metadata"|"vid_list"', annotators.read_via),
     Format("VIA", ".csv", rb"\bregion_shape_attributes\b", annotators.read_via),
 )

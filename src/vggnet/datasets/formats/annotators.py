@@ -50,7 +50,7 @@ def read_labelme(file: Path, reading: Reading) -> FileLabels:
     with _parsing("it", "LabelMe"):
         data = json.loads(read_bytes(file))
         names = [*reading.names_for(file, Path(data["imagePath"]).suffix), data["imagePath"]]
-        blank = LabelRecord(file, names, size=parse_size(data["imageWidth"], data["imageHeight"]))
+        blank = LabelRecord(file, names, size=parse_size(data.get("imageWidth"), data.get("imageHeight")))
         shapes = [_record(blank, shape["label"], partial(_labelme_box, shape)) for shape in data["shapes"]]
         flags = [blank._replace(label=flag) for flag, is_set in (data.get("flags") or {}).items() if is_set]
     return FileLabels(shapes or flags or [blank._replace(targets={})])
