@@ -6,13 +6,14 @@ from support import random_net, write_noise
 from training_runs import COLOURS
 
 import vggnet
-from vggnet.training import metrics
+from vggnet.training import metrics, scoring
 
 
 @pytest.fixture(autouse=True)
 def blank_curves(monkeypatch):
-    """Drawing the curves takes longer than the smallest runs, so a blank image stands in for them."""
-    monkeypatch.setattr(metrics, "save_curves", lambda epochs, keep, title, path: Image.new("L", (1, 1)).save(path))
+    """Drawing takes longer than the smallest runs, so the curves are blank and no report is written."""
+    monkeypatch.setattr(metrics, "save_curves", lambda *arguments: Image.new("L", (1, 1)).save(arguments[-1]))
+    monkeypatch.setattr(scoring, "save_report", lambda *arguments, **options: None)
 
 
 @pytest.fixture(scope="module")

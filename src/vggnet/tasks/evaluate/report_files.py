@@ -1,7 +1,7 @@
 """Writes a report to a folder: a page with its figures and plots, a table, and a sheet of the worst mistakes."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
@@ -49,17 +49,17 @@ def save_report(
     model: HeatModels,
     *,
     summary: Summary | None = None,
-    pictures: Sequence[Picture] | None = None,
+    picture: Callable[[Path], Picture] = Path,
     **options: Unpack[InferenceOptions],
 ) -> None:
     """Write those of `REPORT_FILES` that suit the task, in place of any earlier report in the folder.
 
-    `summary` replaces the page's headline figures. `pictures` has each image, if the report's paths are only names.
+    `summary` replaces the page's headline figures. `picture` gives a path's image, if the paths are only names.
     """
     root = Path(folder).expanduser()
     figures = dict(_figures(report))
     if mistakes := report.worst_mistakes(MISTAKES):
-        figures["mistakes.png"] = _sheet(report, mistakes, pictures or report.paths, model, options)
+        figures["mistakes.png"] = _sheet(report, mistakes, picture, model, options)
     try:
         root.mkdir(parents=True, exist_ok=True)
         if (root / REPORT_PAGE).exists():
@@ -137,7 +137,7 @@ def _figures(report: Report) -> Iterator[tuple[str, Figure]]:
 def _sheet(
     report: Report,
     mistakes: Sequence[Mistake],
-    pictures: Sequence[Picture],
+    picture: Callable[[Path], Picture],
     model: HeatModels,
     options: InferenceOptions,
 ) -> Figure:
@@ -150,7 +150,7 @@ def _sheet(
         ensemble = source if source is None or isinstance(source, Ensemble) else Ensemble(source, options)
         for mistake in (mistake for mistake in mistakes if sources[mistake] == source):
             panel = plots.Panel(Path(*report.paths[mistake.row].parts[-2:]), mistake.truth, mistake.prediction)
-            panels[mistake] = _with_images(panel, pictures[mistake.row], mistake.output, ensemble, options)
+            panels[mistake] = _with_images(panel, picture(report.paths[mistake.row]), mistake.output, ensemble, options)
     return plots.mistakes([panels[mistake] for mistake in mistakes])
 
 
