@@ -1,4 +1,4 @@
-"""`vgg evaluate`: error rates on labelled images."""
+"""`vgg evaluate`: a model's quality on labelled images."""
 
 import json
 from pathlib import Path
@@ -7,23 +7,30 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Exit, Option
 
 from vggnet.cli import options
-from vggnet.cli.output import check_output, failure_as_data, progress, report_unreadable, show, warn, warn_skipped
+from vggnet.cli.output import check_output, progress, report_unreadable, show, warn, warn_skipped
+from vggnet.errors import VGGError
 from vggnet.utils.files import PLOT_FORMATS
-from vggnet.utils.text import printable
 
 if TYPE_CHECKING:
-    from vggnet.tasks.evaluate.report import Evaluation
+    from vggnet.tasks.evaluate.evaluation import Evaluation
 
 
 def evaluate(
     folder: Annotated[Path, Argument(help="A folder with one subfolder per class, or the images for --labels.")],
     labels: options.Labels = None,
+    label_column: Annotated[
+        str | None, Option(metavar="NAME,...", help="The table's column of labels, or its columns of flags or numbers.")
+    ] = None,
     models: options.Models = None,
     convention: options.Convention = None,
+    thresholds: options.Thresholds = None,
     protocol: options.Protocol = None,
     scales: options.Scales = None,
     mirror: options.Mirror = None,
     pixel_range: options.PixelRange = None,
+    report: Annotated[
+        Path | None, Option(metavar="DIR", help="Save a report here: ROC and other plots, and the worst mistakes.")
+    ] = None,
     results: Annotated[Path | None, Option(metavar="FILE.csv", help="Save each image's predictions as CSV.")] = None,
     confusion: Annotated[Path | None, Option(metavar="FILE.png", help="Save a plot of the confusion matrix.")] = None,
     overwrite: options.Overwrite = False,
@@ -34,27 +41,56 @@ def evaluate(
 ) -> None:
     """Measure a model's accuracy on labelled images.
 
-    Prints the top-1 and top-5 error, and the localisation error if there are boxes. To resume after an interruption,
-    run the same command again.
+    Prints the accuracy, and each class's precision, recall, F1 and AUC; for regression, R² and the mean absolute error;
+    with boxes, the localisation error. To resume after an interruption, run the same command again.
     """
     from vggnet import images
     from vggnet.tasks.evaluate.evaluator import evaluating
 
+    if report:
+        _check_report(report, overwrite, [path for path in (results, confusion) if path])
     check_output(results, overwrite, ".csv")
     check_output(confusion, overwrite, *PLOT_FORMATS)
     images.configure_pillow()
     settings = options.inference_options(protocol, scales, mirror, threads, device, convention, pixel_range, precision)
-    with evaluating(folder, models or "vgg16", labels, progress, settings) as result:
+    with evaluating(
+        folder,
+        models or "vgg16",
+        labels,
+        label_column,
+        thresholds,
+        report,
+        progress,
+        settings,
+        for_confusion=bool(confusion),
+    ) as result:
         report_left_out(result)
+        failed = bool(result.unreadable or result.flawed)
         try:
-            show(json.dumps(as_data(result)) if as_json else _as_text(result))
-        finally:  # a closed pipe does not cost the files
+            show(json.dumps(result.as_data()) if as_json else result.text())
+        except BrokenPipeError:  # which does not cost the files
+            failed = True
+        finally:
             if results:
                 result.save_results(results)
             if confusion:
                 result.plot_confusion(confusion)
-    if result.unreadable or result.flawed:
+    if failed:
         raise Exit(1)
+
+
+def _check_report(folder: Path, overwrite: bool, other_outputs: list[Path]) -> None:
+    """Refuse a report that could not be written. Make its folder now if other outputs are to go there too."""
+    from vggnet.tasks.evaluate.report_files import REPORT_FILES, check_report_folder
+
+    check_report_folder(folder)
+    for path in other_outputs:
+        if path.parent.resolve() == folder.resolve():
+            if path.name in REPORT_FILES:
+                raise VGGError(f"the report writes {path} itself: choose another name")
+            folder.mkdir(parents=True, exist_ok=True)
+    for name in REPORT_FILES if folder.is_dir() else ():
+        check_output(folder / name, overwrite, Path(name).suffix)
 
 
 def report_left_out(result: Evaluation) -> None:
@@ -66,46 +102,6 @@ def report_left_out(result: Evaluation) -> None:
     report_unreadable(result.unreadable + [(path, f"boxes left out: {flaw}") for path, flaw in result.flawed])
 
 
-def _as_text(result: Evaluation) -> str:
-    """Return the table that the command prints."""
-    from vggnet.tasks.evaluate.report import wilson
-
-    def error(wrong: int, count: int) -> str:
-        low, high = wilson(wrong, count)
-        return f"{wrong / count:6.2%}  ({wrong:,} wrong; 95% interval {low:.1%} to {high:.1%})"
-
-    tops = (1, 5) if len(result.class_names) > 5 else (1,)
-    counts = {"taken from an interrupted run": result.resumed, "more unreadable": len(result.unreadable)}
-    rows = [("model", f"{name}: {protocol}") for name, protocol in result.protocols]
-    rows.append(("images", f"{result.images:,} in {result.folder}"))
-    rows += [("", f"{count:,} {what}") for what, count in counts.items() if count]
-    rows += [(f"top-{top} error", error(result.mistakes(top), result.images)) for top in tops]
-    rows.append(("mean class recall", f"{result.mean_class_recall:6.2%}"))
-    if boxed := len(result.box_scores):
-        rows.append(("localisation", f"{boxed:,} images with boxes"))
-        rows += [(f"  top-{top} error", error(result.misplaced(top), boxed)) for top in tops]
-        rows.append(("  given the class", error(result.misplaced(None), boxed)))
-    return "\n".join(f"{heading:19}{printable(text)}" for heading, text in rows)
-
-
 def as_data(result: Evaluation) -> dict[str, object]:
     """Return what `--json` prints."""
-    tops = {"top1": 1, "top5": 5, "true_class": None} if result.box_scores else {}
-    return {
-        "images": result.images,
-        "top1_error": result.top1_error,
-        "top5_error": result.top5_error,
-        "top1_interval": result.interval(1),
-        "top5_interval": result.interval(5),
-        "mean_class_recall": result.mean_class_recall,
-        "boxed_images": len(result.box_scores),
-        **{f"{name}_localisation_error": result.localisation_error(top) for name, top in tops.items()},
-        "models": [
-            {"model": name, "protocol": protocol.name, "scales": protocol.scales, "mirror": protocol.mirror}
-            for name, protocol in result.protocols
-        ],
-        "unreadable": [failure_as_data(path, cause) for path, cause in result.unreadable],
-        "flawed": [failure_as_data(path, flaw) for path, flaw in result.flawed],
-        "unlabelled": len(result.unlabelled),
-        "absent": len(result.absent),
-    }
+    return result.as_data()

@@ -111,6 +111,11 @@ def row_splits(table: Path, columns: Mapping[str, Column], lines: Collection[int
     return splits or _flagged_splits(table, columns, lines) or _marked_splits(columns, lines)
 
 
+def is_split_column(heading: str, column: Column) -> bool:
+    """Return whether a column divides the images, by naming splits or by flagging one."""
+    return _has_split_heading(heading, column) or _has_split_values(heading, column) or bool(_flag_for(heading, column))
+
+
 def plain_heading(heading: str) -> str:
     """Return a column's heading in lower case, with only its letters and digits."""
     return re.sub(r"[\W_]", "", heading.lower())
@@ -134,12 +139,17 @@ def _has_split_values(heading: str, column: Column) -> bool:
     return splits == {"train"} and len(values) <= 3 and all(map(mentioned_split, values))
 
 
+def _flag_for(heading: str, column: Column) -> str | None:
+    """Return the split that a true-or-false column such as `is_valid` marks."""
+    split = named_split(" ".join(word for word in words(heading) if word not in ("is", "in", "for", "use")))
+    return split if column and all(cell.lower() in FLAGS for cell in column.values()) else None
+
+
 def _flagged_splits(table: Path, columns: Mapping[str, Column], lines: Collection[int]) -> dict[int, str]:
     """Return the lines' splits from true-or-false columns. Unflagged lines get the split that has no column."""
     flagged: dict[str, set[int]] = {}
     for heading, column in columns.items():
-        split = named_split(" ".join(word for word in words(heading) if word not in ("is", "in", "for", "use")))
-        if split and column and all(cell.lower() in FLAGS for cell in column.values()):
+        if split := _flag_for(heading, column):
             flagged[split] = {line for line, cell in column.items() if FLAGS[cell.lower()]}
             if "valid" in words(heading) and len(lines) / 2 < len(flagged[split]) < len(lines):
                 raise VGGError(
@@ -183,7 +193,7 @@ def listed_splits(index: ImageIndex, box_files: Iterable[Path] = (), box_folder:
         lines = [line.strip() for line in read_text(file).splitlines() if line.strip()]
         if split := _split_of_list(file, lines):
             for line in lines:
-                for path in _images_on_line(line, file, split, index) or by_stem.get(line.split()[0], []):
+                for path in images_on_line(line, file, split, index) or by_stem.get(line.split()[0], []):
                     listed[path].add(split)
     splits = {path: split for path, stated in listed.items() if (split := most_held_out(stated))}
     if any("train" in stated for stated in listed.values()) and "train" not in splits.values():
@@ -214,7 +224,7 @@ def _split_of_list(file: Path, lines: list[str]) -> str | None:
     return (is_per_class and named_split(file.stem.rpartition("_")[2])) or mentioned_split(file.stem)
 
 
-def _images_on_line(line: str, file: Path, split: str, index: ImageIndex) -> list[Path]:
+def images_on_line(line: str, file: Path, split: str, index: ImageIndex) -> list[Path]:
     """Return the images that a line names, before any labels or flags. A photo and its mask may share the name."""
     names = line, line.rsplit(maxsplit=1)[0], re.split(r"[\s,;]", line)[0]
     return next(filter(None, (index.nearest(name, file, split) for name in names)), [])

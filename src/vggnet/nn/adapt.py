@@ -9,7 +9,7 @@ import torch
 from vggnet.architecture import BranchedConv, Conv, resolve
 from vggnet.errors import VGGError
 from vggnet.nn.init import PAPER_STD
-from vggnet.weights import Convention, Label, Model
+from vggnet.weights import Convention, Label, Model, Task
 
 
 def with_classes(model: Model, count: int | None, labels: tuple[Label, ...]) -> Model:
@@ -18,7 +18,8 @@ def with_classes(model: Model, count: int | None, labels: tuple[Label, ...]) -> 
         return model
     architecture = resolve(model.architecture, classes=len(labels) if count is None else count)
     if architecture == model.architecture:
-        return replace(model, labels=labels or model.labels)
+        task = model.task.renamed(model.names, (label.name for label in labels))
+        return replace(model, labels=labels or model.labels, task=task)
     if count is None and not model.labels:  # the labels may have been meant to name its own classes
         warnings.warn(
             f"the model has {model.architecture.class_count} classes, so {len(labels)} labels give it an untrained "
@@ -34,7 +35,7 @@ def with_classes(model: Model, count: int | None, labels: tuple[Label, ...]) -> 
         elif shape != tensors[key].shape:  # its bias, and any batch norm after it
             is_scale = key.endswith((".weight", ".running_var"))
             tensors[key] = np.full(shape, is_scale, np.float32)
-    return replace(model, architecture=architecture, tensors=tensors, labels=labels)
+    return replace(model, architecture=architecture, tensors=tensors, labels=labels, task=Task())
 
 
 def with_in_channels(model: Model, count: int) -> Model:

@@ -11,8 +11,9 @@ from vggnet.errors import VGGError
 from vggnet.weights import conventions, hub
 from vggnet.weights.formats import detect
 from vggnet.weights.model import Convention, Floats, Label, Model
+from vggnet.weights.task import Task
 
-__all__ = ["Convention", "Floats", "HoldsModel", "Label", "Model", "Source", "open_architecture", "open_model"]
+__all__ = ["Convention", "Floats", "HoldsModel", "Label", "Model", "Source", "Task", "open_architecture", "open_model"]
 
 Source = str | os.PathLike[str]
 
@@ -79,7 +80,7 @@ def _with_labels(model: Model, labels: Source | Iterable[str]) -> Model:
     names = _read_lines(Path(labels).expanduser()) if isinstance(labels, str | os.PathLike) else list(map(str, labels))
     if len(names) != model.architecture.class_count:
         raise VGGError(f"there are {len(names)} labels for {model.architecture.class_count} classes")
-    return replace(model, labels=tuple(map(Label, names)))
+    return replace(model, labels=tuple(map(Label, names)), task=model.task.renamed(model.names, names))
 
 
 def _read_lines(path: Path) -> list[str]:

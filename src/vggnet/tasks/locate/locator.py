@@ -13,8 +13,10 @@ from vggnet.datasets import match_labels
 from vggnet.errors import VGGError, check_choice, check_whole
 from vggnet.images import Picture
 from vggnet.images.boxes import Box, Size
+from vggnet.images.geometry import covering_scale
 from vggnet.images.protocols import Pixels, whole
-from vggnet.tasks.classify import Probabilities, mean_probabilities, top_classes
+from vggnet.tasks.answers import top_classes
+from vggnet.tasks.classify import mean_outputs
 from vggnet.tasks.ensemble import Ensemble, ImageViews, MemberViews, View
 from vggnet.tasks.locate.heat import (
     HEAT_METHODS,
@@ -26,9 +28,10 @@ from vggnet.tasks.locate.heat import (
     stretch_to_unit,
 )
 from vggnet.tasks.locate.regression import regressed_box
-from vggnet.tasks.members import InferenceOptions, Member, Models, shared_labels
+from vggnet.tasks.members import InferenceOptions, Member, Models, shared_labels, shared_task
 from vggnet.tasks.results import Results, collect, map_results
 from vggnet.weights import Floats
+from vggnet.weights.task import Outputs
 
 type Classes = str | int | Sequence[str | int]
 """By name or by index."""
@@ -51,7 +54,7 @@ class ScoredImage(NamedTuple):
     """An image that has been through the networks."""
 
     size: Size
-    probabilities: Probabilities
+    probabilities: Outputs
     locate: Callable[[Sequence[int]], list[Located]]
     """Gives the boxes of any classes, by index, without running the networks again."""
 
@@ -74,6 +77,8 @@ class Locator:
         for member in self.members:
             member.model.architecture.check_square("locating")
         self.labels = shared_labels(self.members)
+        if self.members[0].model.task.name == "regress":
+            raise VGGError(f"{self.members[0].name} predicts numbers, so it has no class to locate: use vgg classify")
         predicts_boxes = any(member.predicts_boxes for member in self.members)
         self._evidence = {} if predicts_boxes else {member: Evidence(member.model) for member in self.members}
 
@@ -89,8 +94,10 @@ class Locator:
         """Yield each image with its classes and boxes, or with its error. Memory does not grow with their number."""
         check_whole("top", top, 1)
         indices = self.indices(classes)
-        scored = self.score_each(pictures)
-        return map_results(lambda image: image.locate(indices or top_classes(image.probabilities, top)), scored)
+        ranked = partial(top_classes, shared_task(self.members), [label.name for label in self.labels], top=top)
+        return map_results(
+            lambda image: image.locate(indices or ranked(image.probabilities)), self.score_each(pictures)
+        )
 
     def score_each(self, pictures: Iterable[Picture]) -> Results[ScoredImage]:
         """Yield each image with its probabilities, for a caller that then chooses which classes to locate."""
@@ -102,15 +109,9 @@ class Locator:
         `method` is `grad-cam`, `layer-cam` or `evidence`. `layer` is by default the trunk's last before it pools.
         """
         method = check_choice("heat map", method, HEAT_METHODS)
-        member = self.members[0]
-        layer = layer or member.model.architecture.feature_layer
         if not (indices := self.indices(classes)):
             raise VGGError("name at least one class for a heat map")
-        image = images.read(picture, member.protocol.scales[0], pixel_range=member.protocol.pixel_range)
-        (frame,) = whole(image.size)
-        with _one_blas_thread:
-            view = View(frame, heat_maps(member, np.asarray(image), indices, layer, method, self._ensemble.threads))
-            return stretch_to_unit(stitch(member.model.architecture, layer, [view], image.size)).astype(np.float32)
+        return image_heat(self._ensemble, picture, indices, method, layer)
 
     def indices(self, classes: Classes) -> list[int]:
         """Return the indices of classes that are given by name or by index."""
@@ -129,12 +130,10 @@ class Locator:
 
     def _score(self, image: ImageViews[LayerMaps]) -> ScoredImage:
         classifiers = [views for views in image.members if not views.member.predicts_boxes] or image.members
-        probabilities = mean_probabilities(map(_mean_scores, classifiers))
+        probabilities = mean_outputs(map(_mean_scores, classifiers))
         return ScoredImage(image.size, probabilities, partial(self._locate, image, probabilities))
 
-    def _locate(
-        self, image: ImageViews[LayerMaps], probabilities: Probabilities, classes: Sequence[int]
-    ) -> list[Located]:
+    def _locate(self, image: ImageViews[LayerMaps], probabilities: Outputs, classes: Sequence[int]) -> list[Located]:
         if self._evidence:
             width, height = (min(MAX_GRID_SIDE, side * GRID_SIDE // min(image.size)) for side in image.size)
             grid = width, height
@@ -149,6 +148,23 @@ class Locator:
             Located(index, self.labels[index].name, float(probabilities[index]), Box(*box.round(1).tolist()))
             for index, box in zip(classes, boxes, strict=True)
         ]
+
+
+def image_heat(
+    ensemble: Ensemble, picture: Picture, outputs: Sequence[int], method: str = "grad-cam", layer: str | None = None
+) -> Floats:
+    """Do as `Locator.heat`, for these outputs of a model of any task."""
+    member = ensemble.members[0]
+    architecture, scale = member.model.architecture, member.protocol.scales[0]
+    layer = layer or architecture.feature_layer
+    read = partial(images.read_sized, images.rereadable(picture), pixel_range=member.protocol.pixel_range)
+    image, size = read(scale)
+    if architecture.image_width:  # an oblong input may need a larger image
+        image, _ = read(covering_scale(size, (architecture.image_width, architecture.size), scale))
+    (frame,) = whole(image.size)
+    with _one_blas_thread:
+        view = View(frame, heat_maps(member, np.asarray(image), outputs, layer, method, ensemble.threads))
+        return stretch_to_unit(stitch(architecture, layer, [view], image.size)).astype(np.float32)
 
 
 def _mean_scores(views: MemberViews[LayerMaps]) -> MemberViews[Floats]:
