@@ -116,9 +116,8 @@ class FeatureLoss(nn.Module):
         """Return each sample's loss, as (N,) or (layers, N)."""
         operands = self._operands(input, target, style, mask)
         values = self._image_values(operands, compute_dtype(input), by_layer)
-        if (
-            operands.mask is not None
-        ):  # an image counts by its share of its sample's mask, and so an empty one not at all
+        if operands.mask is not None:
+            # An image counts by its share of its sample's mask, and so not at all if its own is empty.
             weights = operands.mask.mean((1, 2, 3)).expand(len(operands.x)).view(len(input), -1)
             values = values * normalised(weights, (1,)).flatten()
         return values if input.ndim == 4 else torch.unflatten(values, -1, (len(input), -1)).mean(-1)
@@ -161,9 +160,8 @@ class FeatureLoss(nn.Module):
         elif unencoded:
             y = self._as_input(target, "the target", checks=True)
             if input.shape[2:-2] != target.shape[2:-2] and (target.ndim == 5 or len(target) > 1):
-                raise VGGError(
-                    f"the input is {tuple(input.shape)} and the target {tuple(target.shape)}: match their slices"
-                )
+                shapes = f"the input is {tuple(input.shape)} and the target {tuple(target.shape)}"
+                raise VGGError(f"{shapes}: match their slices")
             if target.ndim == 5 and len(target) == 1:
                 y = y.repeat(len(input), 1, 1, 1)
             if y.device != x.device:
