@@ -67,7 +67,7 @@ def photos(tmp_path_factory):
 def assert_same_answers(predict, net, photos):
     expected = np.array([outputs for _, outputs in vggnet.Classifier(net).outputs(photos)])
     assert np.ptp(expected, axis=0).max() > 0.01
-    np.testing.assert_allclose(list(map(predict, photos)), expected, atol=1e-3)
+    np.testing.assert_allclose(list(map(predict, photos)), expected, atol=2e-5)
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from math import isfinite
 from pathlib import Path
 from types import MappingProxyType
@@ -12,7 +13,8 @@ from vggnet.errors import VGGError
 from vggnet.images.boxes import Box, Size
 
 
-class Reading(NamedTuple):
+@dataclass(frozen=True)
+class Reading:
     """Where the images and their files of labels are, and what the user has said about the labels."""
 
     index: ImageIndex

@@ -4,6 +4,7 @@ A table is split by `tables`; `columns` chooses its labels, and `cells` parses t
 """
 
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,7 +26,7 @@ class Format(NamedTuple):
 
     def serves(self, reading: Reading) -> bool:
         """Return whether files of boxes can give what is asked. Of the columns, VIA has a choice of labels."""
-        return not (reading._replace(label_column=None) if self.read is annotators.read_via else reading).needs_table
+        return not (replace(reading, label_column=None) if self.read is annotators.read_via else reading).needs_table
 
     def matches(self, file: Path) -> bool:
         """Return whether a file seems to have boxes in this format."""

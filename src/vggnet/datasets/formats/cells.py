@@ -109,7 +109,8 @@ def numbers(cells: Column, file: Path, separator: str) -> dict[int, float]:
     >>> numbers({2: "1.024,5 g", 3: "-7,25 g", 4: "2.000 g"}, Path(), ";")
     {2: 1024.5, 3: -7.25, 4: 2000.0}
     """
-    matches, units = {}, {}
+    matches = {}
+    units: dict[str, str] = {}
     for line, cell in cells.items():
         if not (match := _quantity(cell)):
             raise VGGError(f"{file}, line {line}: {cell!r} is not a number; correct it, or empty the cell")

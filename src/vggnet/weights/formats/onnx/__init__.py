@@ -18,9 +18,6 @@ from vggnet.weights.formats.tensor_file import narrowed
 from vggnet.weights.fusion import fused
 from vggnet.weights.model import Model
 
-OPSET = 17
-END_TO_END_OPSET = 18
-"""The first whose `Resize` is antialiased."""
 MAX_BYTES = 2_000_000_000
 """A protocol buffer holds under 2 GiB."""
 
@@ -35,7 +32,7 @@ def write(model: Model, path: Path, float16: bool = False, end_to_end: bool = Fa
     tensors = narrowed(model.tensors) if float16 else model.tensors
     if (size := sum(tensor.nbytes for tensor in tensors.values())) > MAX_BYTES:
         raise VGGError(f"an ONNX file holds at most 2 GB, and this model has {size / 1e9:.1f}: export to .safetensors")
-    graph = Graph(model.architecture.name, END_TO_END_OPSET if end_to_end else OPSET)
+    graph = Graph(model.architecture.name)
     weights = {key: graph.constant(tensor, key) for key, tensor in tensors.items() if tensor.shape}
     (_from_photo if end_to_end else _from_image)(graph, model, weights)
     onnx.helper.set_model_props(graph.file, _properties(model))

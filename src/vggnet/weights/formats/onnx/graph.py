@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 from onnx import TensorProto, helper
 
-IR_VERSION = 8  # of 2022, as the opsets are, so that older runtimes read the file
+OPSET, IR_VERSION = 17, 8  # of 2022, so that older runtimes read it
 
 type Value = str
 """The name of a tensor in the graph."""
@@ -17,10 +17,10 @@ type Value = str
 class Graph:
     """An ONNX model under construction."""
 
-    def __init__(self, name: str, opset: int) -> None:
+    def __init__(self, name: str) -> None:
         self.file = helper.make_model(
             helper.make_graph([], name, [], []),
-            opset_imports=[helper.make_opsetid("", opset)],
+            opset_imports=[helper.make_opsetid("", OPSET)],
             ir_version=IR_VERSION,
             producer_name="vggnet",
             producer_version=metadata.version("vggnet"),
