@@ -21,7 +21,9 @@ def test_the_best_epoch_is_kept(data, tmp_path):
     folder = shutil.copytree(data, tmp_path / "data")
     for old, new in [("red", "was red"), ("green", "red"), ("was red", "green")]:  # so that learning does harm
         (folder / "val" / old).rename(folder / "val" / new)
-    result = vggnet.train(folder, tmp_path / "run", "modern", protocol="center", **TINY | {"epochs": 8})
+    result = vggnet.train(
+        folder, tmp_path / "run", "modern", protocol="center", calibrate=False, **TINY | {"epochs": 8}
+    )
     assert result.best != result.epochs[-1]
     assert result.best.val_accuracy == max(epoch.val_accuracy for epoch in result.epochs)
     paths = sorted(folder.glob("val/*/*"))
@@ -68,5 +70,7 @@ def test_the_command_gives_one_accuracy_with_its_interval(command, tmp_path):
     call += flags(RESTLESS | {"blocks": 1, "epochs": 5})
     summary, text = json.loads(command(*call, "--json")[1]), command(*call)[1]
     assert summary["accuracy"] < summary["best"]["val_accuracy"]
-    figures = summary["accuracy"], *summary["accuracy_interval"]
-    assert re.findall(r"\d+\.\d%", text) == [f"{figure:.1%}" for figure in figures]
+    ((accuracy, low, high),) = re.findall(r"accuracy +(\S+) .* interval (\S+) to (\S+)\)", text)
+    assert text.count("accuracy") == 1 and accuracy == f"{summary['accuracy']:.2%}"
+    assert [low, high] == [f"{end:.1%}" for end in summary["accuracy_interval"]]
+    assert not re.search(r"\b[SQ]\b", text)

@@ -17,6 +17,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from training_runs import COLOURS, SMALLEST, TINY, assert_same_weights, flags, stop_after, write_coin_tosses
 
 import vggnet
+from vggnet.datasets.folders import REPORT_FILES
 from vggnet.weights.formats import tensor_file
 
 
@@ -98,7 +99,7 @@ def test_a_changed_folder_or_checkpoint_is_not_resumed(data, tmp_path):
     write_noise(folder / "train/red/new.png")
     with pytest.raises(vggnet.VGGError, match="differs in its set of images"):
         vggnet.train(folder, saved.parent, "modern", **TINY)
-    for content, cause in [(b'version\\": 2', "format version 2"), (b'versio_\\": 1', "damaged")]:
+    for content, cause in [(b'version\\": 3', "format version 3"), (b'versio_\\": 1', "damaged")]:
         saved.write_bytes(re.sub(rb'version\\": \d', lambda _: content, saved.read_bytes()))  # noqa: B023
         with pytest.raises(vggnet.VGGError, match=cause):
             vggnet.train(data, saved.parent, "modern", **TINY)
@@ -186,6 +187,6 @@ def test_the_svm_and_a_run_keep_out_of_each_others_folder(command, data, base, t
     assert (run / "checkpoint.safetensors").exists() and not (run / "model.safetensors").exists()
 
     assert command(*svm, "--overwrite")[0] == 0
-    assert [path.name for path in run.glob("[!.]*")] == ["model.safetensors"]
+    assert {path.name for path in run.glob("[!.]*")}.difference(REPORT_FILES) == {"model.safetensors"}
     with pytest.raises(vggnet.VGGError, match=r"model\.safetensors exists"):
         vggnet.train(data, run, "modern", **TINY)

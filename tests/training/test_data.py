@@ -7,19 +7,22 @@ import torch
 from PIL import Image
 from scipy import stats
 from support import write_noise
+from torchvision.transforms import InterpolationMode, functional
 
 import vggnet
 from vggnet import images
+from vggnet.images.boxes import Frame
 from vggnet.training.context import RunContext
 from vggnet.training.data import reader
-from vggnet.training.data.augment import Augmentation, crop_pixels
-from vggnet.training.data.batches import BatchLoader
+from vggnet.training.data.augment import Augmentation, RandomCrop, augmented_crop, crop_pixels
+from vggnet.training.data.batches import BatchLoader, balanced_order
 from vggnet.training.data.dataset import TrainingData
 from vggnet.training.data.statistics import measure_dataset
 from vggnet.training.distributed import ProcessGroup
 from vggnet.training.recipes import RECIPES
 from vggnet.training.settings import TrainingStage
 from vggnet.utils.progress import no_progress
+from vggnet.weights import Task
 
 PAPER = RECIPES["paper"]
 ALONE = ProcessGroup(torch.device("cpu"))
@@ -27,7 +30,7 @@ COVARIANCE = np.array([[0.08, 0.06, 0.05], [0.06, 0.07, 0.06], [0.05, 0.06, 0.09
 
 
 def test_jittered_scales_are_uniform_and_crops_reach_every_place():
-    augmentation = Augmentation(224, PAPER.stages[2].scales, 0, 0, COVARIANCE)
+    augmentation = Augmentation(PAPER, 224, PAPER.stages[2].scales, COVARIANCE)
     crops = augmentation.draw_crops(np.random.default_rng(0), np.zeros(50_000, bool))
     scales, counts = np.unique([crop.scale for crop in crops], return_counts=True)
     assert scales.tolist() == list(range(256, 513))
@@ -39,16 +42,14 @@ def test_jittered_scales_are_uniform_and_crops_reach_every_place():
 
 
 def test_the_colour_shifts_covariance():
-    shifts = Augmentation(224, [256], 0, PAPER.colour_shift, COVARIANCE).draw_colour_shifts(
-        np.random.default_rng(0), 200_000
-    )
+    shifts = Augmentation(PAPER, 224, [256], COVARIANCE).draw_colour_shifts(np.random.default_rng(0), 200_000)
     expected = 0.1**2 * COVARIANCE @ COVARIANCE
     whitened = shifts @ np.linalg.inv(np.linalg.cholesky(expected)).T  # so that the faint components count too
     np.testing.assert_allclose(whitened.T @ whitened / len(shifts), np.eye(3), atol=0.01)
 
 
 def test_a_padded_crop_is_a_window_on_the_reflected_image():
-    generator, augmentation = np.random.default_rng(0), Augmentation(8, [8], 3, 0, COVARIANCE)
+    generator, augmentation = np.random.default_rng(0), Augmentation(replace(PAPER, padding=3), 8, [8], COVARIANCE)
     pixels = generator.integers(256, size=(8, 11, 3), dtype=np.uint8)
     padded = np.pad(pixels, [(3, 3), (3, 3), (0, 0)], "reflect")
     for crop in augmentation.draw_crops(generator, generator.random(300) < 0.5):
@@ -58,13 +59,43 @@ def test_a_padded_crop_is_a_window_on_the_reflected_image():
         np.testing.assert_array_equal(crop_pixels(pixels, frame), window[:, ::-1] if crop.mirrored else window)
 
 
+def test_rotation_contrast_and_vertical_flips_equal_torchvisions():
+    pixels = np.random.default_rng(0).integers(256, size=(20, 20, 3), dtype=np.uint8)
+    padded = Image.fromarray(np.pad(pixels, [(10, 10), (10, 10), (0, 0)], "reflect"))
+    for angle, contrast, upside_down in [(45, 1, False), (0, 0.6, True), (-170, 1.3, True)]:
+        expected = functional.center_crop(functional.rotate(padded, angle, InterpolationMode.BILINEAR), 16)
+        expected = functional.adjust_contrast(expected, contrast)
+        crop = RandomCrop(20, 0.5, 0.5, False, upside_down, angle, contrast)
+        actual = augmented_crop(pixels, Frame((20, 20), 2, 2, 16, 16), crop)
+        np.testing.assert_allclose(
+            actual, np.array(functional.vflip(expected) if upside_down else expected, int), atol=2
+        )
+
+
+def test_those_three_are_drawn_within_their_settings_and_change_no_other_draw():
+    def draw(recipe):
+        return Augmentation(recipe, 8, [8, 12], COVARIANCE).draw_crops(np.random.default_rng(0), np.zeros(999, bool))
+
+    plain, varied = draw(PAPER), draw(replace(PAPER, rotation=30, contrast=0.2, vertical_flip=True))
+    assert plain == [RandomCrop(*crop[:4]) for crop in varied]
+    flips, angles, contrasts = np.array([crop[4:] for crop in varied]).T
+    assert stats.binomtest(int(flips.sum()), 999).pvalue > 0.01
+    assert min(stats.kstest(values, "uniform").pvalue for values in (angles / 60 + 0.5, contrasts / 0.4 - 2)) > 0.01
+
+
+def test_a_balanced_epoch_draws_each_class_equally_and_its_images_evenly():
+    classes = np.random.default_rng(0).permutation(np.repeat([0, 1, 2], [100, 13, 7]))
+    order = balanced_order((0, 1), classes, epoch=3)
+    assert np.bincount(classes[order]).tolist() == [40, 40, 40]
+    assert all(np.ptp(np.bincount(order, minlength=120)[classes == label]) == 1 for label in range(3))
+
+
 def context_for(folder, recipe, sizes):
     for i, size in enumerate(sizes):
         write_noise(folder / "ab"[i % 2] / f"{i}.png", i, (40 + 20 * i, 100, 200 - 10 * i), size)
-    data, image_reader = TrainingData.find(folder, None, replace(PAPER, holdout=0)), reader.ImageReader(2)
-    return RunContext(
-        recipe, data, measure_dataset(data, image_reader, ALONE, no_progress), image_reader, ALONE, use_engine=False
-    )
+    data, image_reader = TrainingData.find(folder, None, PAPER), reader.ImageReader(2)
+    measured = measure_dataset(data, image_reader, ALONE, no_progress)
+    return RunContext(recipe, data, measured, image_reader, ALONE, use_engine=False, task=Task())
 
 
 def test_the_statistics_measure_the_training_pixels(tmp_path):
@@ -118,7 +149,8 @@ def test_the_split_is_seeded_and_takes_from_each_class(tmp_path):
         for i in range(count):
             write_noise(tmp_path / "train" / label / f"{i}.png", size=(2, 2))
     write_noise(tmp_path / "test/many/never.png")
-    first, again, other = (TrainingData.find(tmp_path, None, replace(PAPER, seed=seed)) for seed in (0, 0, 1))
+    found = TrainingData.find(tmp_path, None, PAPER)
+    first, again, other = (found.with_validation(replace(PAPER, seed=seed)) for seed in (0, 0, 1))
     assert first == again != other
     assert [label for _, label in first.val] == ["many"] * 3 + ["pair"]
     assert sorted(path for path, _ in first.train + first.val) == sorted(tmp_path.glob("train/*/*"))

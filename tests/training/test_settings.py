@@ -7,11 +7,12 @@ import typer
 from support import ROOT, python
 
 from vggnet import cli
-from vggnet.images.protocols import METHODS
+from vggnet.images import protocols
 from vggnet.nn.init import SCHEMES
 from vggnet.training import allocator
 from vggnet.training.recipes import RecipeOverrides
-from vggnet.training.settings import INIT_SCHEMES, PROTOCOLS, Recipe
+from vggnet.training.settings import INIT_SCHEMES, MAX_SCALE, PROTOCOLS, TASKS, Recipe
+from vggnet.weights import task
 
 SETTINGS = {setting.name for setting in fields(Recipe)} - {"stages"} | {"scales"}
 
@@ -24,6 +25,15 @@ def test_the_manuals_table_names_every_setting():
 def test_every_setting_is_an_option_with_help():
     options = typer.main.get_command(cli.build_app([])).commands["train"].params
     assert {option.opts[0] for option in options if option.help} >= {f"--{name.replace('_', '-')}" for name in SETTINGS}
+
+
+def test_the_help_lists_every_option_once_with_the_papers_last(command):
+    text = command("train", "--help")[1]
+    options = typer.main.get_command(cli.build_app([])).commands["train"].params
+    listed = re.findall(r"(?m)^  (--[\w-]+)", text)
+    assert sorted(listed) == sorted(["--help", *(option.opts[0] for option in options[1:])])
+    assert re.findall(r"(?m)^(\S.*):$", text)[-1] == "The paper's methods"
+    assert "[default: 0.003]" in " ".join(text.split())
 
 
 def test_options_reach_the_recipe_with_their_types(command, monkeypatch):
@@ -39,7 +49,8 @@ def test_options_reach_the_recipe_with_their_types(command, monkeypatch):
 
 
 def test_the_choices_are_those_of_the_modules_that_act_on_them():
-    assert (tuple(SCHEMES), tuple(METHODS)) == (INIT_SCHEMES, PROTOCOLS)
+    assert protocols.MAX_SCALE == MAX_SCALE
+    assert (tuple(SCHEMES), tuple(protocols.METHODS), task.TASKS) == (INIT_SCHEMES, PROTOCOLS, TASKS)
 
 
 def test_the_commands_help_imports_nothing_heavy():

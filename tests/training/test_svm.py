@@ -71,7 +71,7 @@ def test_without_val_the_accuracy_is_cross_validated(command, base, tmp_path):
     status, text, messages = command("train", "data", "--out", "run", "--recipe", "svm", "--model", base)
     low, high = binomtest(10, 10).proportion_ci(method="wilson")
     assert status == 0
-    assert f"accuracy 100.0% (95% interval {low:.1%} to {high:.1%}) on 10 training images" in text
+    assert f"100.00%  (10 training images, by nested cross-validation; 95% interval {low:.1%} to {high:.1%})" in text
     assert "green (4), red (6)" in messages and "stray.png" in messages
 
 

@@ -156,6 +156,16 @@ def test_fine_tuning_changes_only_the_tuned_layers_with_or_without_the_engine(da
     assert changed == {f"{layer}.{role}" for layer in tuned for role in ("weight", "bias")}
 
 
+@pytest.mark.parametrize(("settings", "hidden"), [({}, ()), ({"freeze_hidden": False}, ("fc6", "fc7"))])
+def test_fine_tuning_keeps_fc6_and_fc7_unless_asked(data, tmp_path, settings, hidden):
+    vggnet.save(random_net(width=1 / 8, size=32, classes=4), base := tmp_path / "base.safetensors")
+    vggnet.train(data, tmp_path / "run", model=base, epochs=1, **settings)
+    changed = {key for key, tensor in load_file(base).items() if not tensor.equal(weights(tmp_path / "run")[key])}
+    assert {key.partition(".")[0] for key in changed} == {"conv5_1", "conv5_2", *hidden, "fc8"}
+    vggnet.train(data, tmp_path / "head", model=base, epochs=1, tune="head")
+    assert not weights(tmp_path / "head")["fc6.weight"].equal(load_file(base)["fc6.weight"])
+
+
 def test_two_classes_are_probed_the_right_way_round(data, base, tmp_path):
     folder = shutil.copytree(data, tmp_path / "data", ignore=shutil.ignore_patterns("green"))
     assert vggnet.train(folder, tmp_path / "run", model=base, tune="output", lr=1e-9, epochs=1).accuracy == 1

@@ -171,7 +171,7 @@ def _train_svm(
         text = result.report.text([("scored on", f"{count:,} validation images"), *result.report.summary()])
     else:
         right, count = round(fit.held_out_accuracy * fit.held_out_images), fit.held_out_images
-        text = "accuracy " + format_share(right, count, f"{count:,} training images, by nested cross-validation")
+        text = f"accuracy {format_share(right, count, f'{count:,} training images, by nested cross-validation')}"
     summary = {
         "model": str(run.model),
         "labels": fit.labels,

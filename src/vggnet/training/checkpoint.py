@@ -1,6 +1,7 @@
 """All that a run needs to resume, as one safetensors file, so that opening it runs no code."""
 
 import json
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -13,14 +14,15 @@ from vggnet.nn.convert import as_array
 from vggnet.training.calibration import Calibration
 from vggnet.training.data.statistics import DatasetStats
 from vggnet.training.metrics import Epoch
-from vggnet.training.recipes import format_2_defaults
+from vggnet.training.recipes import ADDED_IN_FORMAT_2, FORMAT
 from vggnet.training.run_folder import RunFolder
 from vggnet.weights.formats.tensor_file import write_tensors
 
 METADATA_KEY = "vggnet_checkpoint"
-VERSION = 2
 FINGERPRINT_KEY = "set of pictures"
 """The key of the images' fingerprint in a run's identity."""
+BEGUN_KEY = "format"
+"""The key of the format in which a run began. Format 1 has none."""
 
 type Identity = dict[str, Any]
 """What must not change if a run is to resume: the images, the recipe and the architecture."""
@@ -72,7 +74,7 @@ class Checkpoint:
         state = asdict(self.state)
         chosen_by_halves = state.pop("chosen_by_halves")
         metadata = {
-            "version": VERSION,
+            "version": FORMAT,
             "identity": self.identity,
             "survey": asdict(self.stats),
             "position": state,
@@ -87,19 +89,26 @@ class Checkpoint:
         try:
             with safe_open(path, "pt") as file:
                 metadata = json.loads(file.metadata()[METADATA_KEY])
-                if metadata["version"] > VERSION:
+                if metadata["version"] > FORMAT:
                     raise VGGError(f"{path} has format version {metadata['version']}: upgrade vggnet to resume")
                 # Copies, since the library's tensors map the file, and Windows cannot replace a mapped file.
                 tensors = {key: file.get_tensor(key).clone() for key in file.offset_keys()}
             weights = {key: tensor for key, tensor in tensors.items() if "/" not in key}
             optimiser_state = {key: tensor for key, tensor in tensors.items() if "/" in key}
             state = TrainState(**metadata["position"], chosen_by_halves=metadata.get("chosen_by_halves", []))
-            identity = format_2_defaults() | metadata["identity"]
+            identity = ADDED_IN_FORMAT_2 | {BEGUN_KEY: 1} | metadata["identity"]
             return cls(identity, DatasetStats(**metadata["survey"]), state, weights, optimiser_state)
         except VGGError:
             raise
         except (SafetensorError, ValueError, KeyError, TypeError) as error:
             raise VGGError(f"{path} is damaged, or not a checkpoint: delete it, and add --overwrite") from error
+
+
+def begun_in_format(run: RunFolder) -> int | None:
+    """Return the format in which the folder's unfinished run began, without reading its weights."""
+    with suppress(OSError, SafetensorError, ValueError, KeyError, TypeError), safe_open(run.checkpoint, "pt") as file:
+        return int(json.loads(file.metadata()[METADATA_KEY])["identity"].get(BEGUN_KEY, 1))
+    return None  # there is none, or `open_run` will say what is wrong with it
 
 
 def open_run(run: RunFolder, overwrite: bool) -> Checkpoint | None:

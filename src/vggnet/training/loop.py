@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import NoReturn
 
 from torch import Tensor
 
@@ -78,6 +79,8 @@ class TrainingLoop:
                     pass
                 if not self.context.selects_epoch:
                     self._save(self.folder.stage_model(number))
+            if any(self.context.group.all_sum([interrupted.is_set()])):  # during the very last step
+                self._stop(trainer)
         self.context.group.run_on_rank0(self._finish)
 
     def _steps(self, trainer: StageTrainer, interrupted: threading.Event) -> Iterator[None]:
@@ -97,12 +100,16 @@ class TrainingLoop:
             self._record_step({"train/lr": factor * recipe.lr, "train/loss": loss, "train/accuracy": accuracy})
             if state.step % trainer.steps_per_epoch == 0:
                 self._end_epoch(trainer)
-            if must_save or must_stop:
-                group.run_on_rank0(partial(self._save_progress, trainer))
             if must_stop:
-                self.say(f"stopped after step {state.total_steps:,}: the same command goes on from there")
-                raise KeyboardInterrupt
+                self._stop(trainer)
+            if must_save:
+                group.run_on_rank0(partial(self._save_progress, trainer))
             yield
+
+    def _stop(self, trainer: StageTrainer) -> NoReturn:
+        self.context.group.run_on_rank0(partial(self._save_progress, trainer))
+        self.say(f"stopped after step {self.state.total_steps:,}: the same command goes on from there")
+        raise KeyboardInterrupt
 
     def _check_loss(self, loss: float, step: int) -> None:
         """Stop a run that has diverged."""

@@ -26,8 +26,8 @@ from vggnet.utils.threads import prefetch
 IMAGES = 1000
 MIN_IMAGES_PER_CLASS = 5
 FOLDS = 10
-INVERSE_PENALTY = 10
-"""scikit-learn's C, for features whose variances add up to 1."""
+PENALTY = 0.1
+"""That of the logistic regression, for features whose variances add up to 1."""
 RIDGE_PENALTIES = np.logspace(-2, 3, 11)
 ABSENT_SCORE = -10.0
 """The score of a class or a label of which the probe sees no image."""
@@ -133,7 +133,7 @@ def _fit_classes(features: Matrix, targets: Matrix, balance: bool) -> tuple[Matr
     weight = np.zeros((targets.shape[1], features.shape[1]))
     if is_present.sum() > 1:
         class_weight = "balanced" if balance else None
-        regression = LogisticRegression(C=INVERSE_PENALTY, fit_intercept=False, class_weight=class_weight, max_iter=300)
+        regression = LogisticRegression(alpha=PENALTY, fit_intercept=False, class_weight=class_weight, max_iter=300)
         rows = regression.fit(features / spread, targets.argmax(axis=1)).coef_ / spread
         weight[is_present] = rows if len(rows) > 1 else np.vstack([-rows, rows]) / 2  # two classes get their difference
     return weight, np.where(is_present, 0, ABSENT_SCORE)
@@ -147,7 +147,7 @@ def _fit_labels(features: Matrix, targets: Matrix) -> tuple[Matrix, Matrix]:
     standard = (features - mean) / spread
     weight, bias = np.zeros((targets.shape[1], len(mean))), np.where(targets.any(axis=0), -ABSENT_SCORE, ABSENT_SCORE)
     for label in np.flatnonzero(np.ptp(targets, axis=0)):
-        regression = LogisticRegression(C=INVERSE_PENALTY).fit(standard, targets[:, label])
+        regression = LogisticRegression(alpha=PENALTY).fit(standard, targets[:, label])
         weight[label], bias[label] = regression.coef_[0] / spread, regression.intercept_[0]
     return weight, bias - weight @ mean
 

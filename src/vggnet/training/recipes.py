@@ -25,8 +25,15 @@ MIN_BATCH_SIZE = 16
 MAX_FILE_BYTES = 100_000
 PATH_SETTINGS = "model", "init_from", "grow"
 NOT_WITH_BOXES = "cutmix", "probe", "balance", "calibrate", "rotation", "vertical_flip", "folds"
-FORMAT_2_SETTINGS = "freeze_hidden", "balance", "calibrate", "vertical_flip", "rotation", "contrast"
-"""The recipe file and the checkpoint of a run in format 1 lack these, which were off."""
+
+FORMAT = 2
+"""The version of recipe files and checkpoints. A run that began in format 1 goes on, or repeats, with its defaults."""
+ADDED_IN_FORMAT_2: dict[str, Any] = {
+    name: getattr(Recipe(), name)
+    for name in ("freeze_hidden", "balance", "calibrate", "vertical_flip", "rotation", "contrast")
+}
+"""Each is off in format 1."""
+FINETUNE_IN_FORMAT_1: dict[str, Any] = {"head": "pooled", "epochs": 15, "keep": "best"}
 
 _JITTERED = (TrainingStage((224, 320)),)
 _TRANSFER = Recipe(pretrained=True, freeze_statistics=True, batch=16, epochs=15, schedule="linear", stages=_JITTERED)
@@ -100,6 +107,7 @@ class RecipeOverrides:
 
     base: str
     settings: Mapping[str, Any]
+    format: int = FORMAT
 
     @classmethod
     def parse(cls, recipe: str | os.PathLike[str], keywords: Mapping[str, Any]) -> Self:
@@ -114,17 +122,10 @@ class RecipeOverrides:
             base = table.pop("base", "finetune")
             if base not in list(RECIPES):  # a list, since the value may not be hashable
                 raise VGGError(f"base must be one of {', '.join(RECIPES)}, not {base!r}")
-            settings = _migrated(_parse_settings(table, path.parent))
+            settings = _parse_settings(table, path.parent)
         except VGGError as error:
             raise VGGError(f"{path}: {error}") from None
-        return cls(base, settings | _parse_settings(keywords, Path()))
-
-    def continuing(self, record: Path) -> Self:
-        """Return them laid over an unfinished run's recipe file if that is in format 1, whose defaults were others."""
-        if not record.is_file() or _read_toml(record).keys() & FORMAT_2_SETTINGS:
-            return self
-        earlier = self.parse(record, {})
-        return replace(self, settings={**earlier.settings, **self.settings}) if earlier.base == self.base else self
+        return cls(base, settings | _parse_settings(keywords, Path()), 1 if _is_format_1_record(settings) else FORMAT)
 
     def draft(self) -> Recipe:
         """Return the recipe as far as it is known without the images."""
@@ -164,6 +165,8 @@ class RecipeOverrides:
     def _defaults(self) -> Recipe:
         """Return the base recipe, less what would contradict the chosen task and model."""
         recipe = RECIPES[self.base]
+        if self.format == 1:
+            recipe = replace(recipe, **ADDED_IN_FORMAT_2 | (FINETUNE_IN_FORMAT_1 if self.base == "finetune" else {}))
         if self.settings.get("task") in ("multi-label", "regress") and not recipe.localises:
             recipe = replace(recipe, **_WHOLE_IMAGE | (FINETUNE_FOR_TASK if self.base == "finetune" else {}))
         if not canonical_name(self.settings.get("model", recipe.model)):  # a file is taken as it is
@@ -184,15 +187,10 @@ def write_recipe(base: str, recipe: Recipe, path: Path) -> None:
         draft.write_text("\n".join(lines) + "\n", "utf-8", "replace")
 
 
-def _migrated(settings: dict[str, Any]) -> dict[str, Any]:
-    """Return a file's settings. One that a run wrote in format 1 states all that there were, so the others stay off."""
-    stated = {setting.name for setting in fields(Recipe) if setting.default is not None}.difference(FORMAT_2_SETTINGS)
-    return format_2_defaults() | settings if settings.keys() >= stated else settings
-
-
-def format_2_defaults() -> dict[str, Any]:
-    """Return the settings that format 1 lacks, each turned off."""
-    return {name: getattr(Recipe(), name) for name in FORMAT_2_SETTINGS}
+def _is_format_1_record(settings: Mapping[str, Any]) -> bool:
+    """Return whether a run wrote this file in format 1: it states every setting that there was, and none since."""
+    always_stated = {setting.name for setting in fields(Recipe) if setting.default is not None}
+    return always_stated - settings.keys() == ADDED_IN_FORMAT_2.keys()
 
 
 def _toml_lines(table: Mapping[str, object]) -> Iterator[str]:

@@ -19,8 +19,9 @@ type Check = Callable[[str, Any], None]
 
 INIT_SCHEMES = "he", "glorot", "paper", "identity"
 PROTOCOLS = "center", "ten-crop", "dense", "multi-crop", "dense+multi-crop"
+MAX_SCALE = 2048
 TASKS = "classify", "multi-label", "regress"
-"""Those of `nn.init.SCHEMES`, `images.protocols.METHODS` and `weights.task`, which are too slow to import here."""
+"""These four repeat `nn.init`, `images.protocols` and `weights.task`, which are too slow to import here."""
 
 
 def _wrong_value(name: str, value: Any, expected: str) -> VGGError:
@@ -48,8 +49,6 @@ def _are_counts(value: Any) -> bool:
 
 
 def _check_scales(name: str, value: Any) -> None:
-    from vggnet.images.protocols import MAX_SCALE
-
     if not (_are_counts(value) and len(value) <= 2 and value[0] <= value[-1] <= MAX_SCALE):
         raise _wrong_value(name, value, f"one side, or the least and the most, up to {MAX_SCALE}, as in 256,512")
 

@@ -19,7 +19,15 @@ from vggnet.nn.factory import load, save
 from vggnet.nn.network import Network
 from vggnet.tasks.evaluate.journal import fingerprint
 from vggnet.tasks.evaluate.report import Report
-from vggnet.training.checkpoint import FINGERPRINT_KEY, Checkpoint, TrainState, open_run, resumable
+from vggnet.training.checkpoint import (
+    BEGUN_KEY,
+    FINGERPRINT_KEY,
+    Checkpoint,
+    TrainState,
+    begun_in_format,
+    open_run,
+    resumable,
+)
 from vggnet.training.context import RunContext
 from vggnet.training.data.dataset import TrainingData
 from vggnet.training.data.reader import ImageReader, Transform
@@ -78,8 +86,8 @@ def train(
     with join_process_group(device) as group, _torch_settings(threads, group.device) as threads, closing(run):
         if not group.is_rank0:
             progress, say = no_progress, lambda message: None
-        if not overwrite and group.run_on_rank0(run.checkpoint.exists):
-            overrides = group.run_on_rank0(partial(overrides.continuing, run.recipe))
+        if not overwrite and (begun := group.run_on_rank0(partial(begun_in_format, run))):
+            overrides = replace(overrides, format=begun)
         draft = overrides.draft()
         if transform and draft.localises:
             raise VGGError("a transform would not move the boxes with the image: leave it out")
@@ -92,6 +100,7 @@ def train(
         # A checkpoint's statistics spare a pass over the images, if all that they depend on is the same.
         identity = {
             FINGERPRINT_KEY: data.fingerprint(),
+            BEGUN_KEY: overrides.format,
             "holdout": draft.holdout,
             "folds": draft.folds,
             "seed": draft.seed,
