@@ -171,6 +171,8 @@ class RecipeOverrides:
             recipe = replace(recipe, **_WHOLE_IMAGE | (FINETUNE_FOR_TASK if self.base == "finetune" else {}))
         if not canonical_name(self.settings.get("model", recipe.model)):  # a file is taken as it is
             return replace(recipe, head="local" if recipe.head == "local" else "own", batch_norm=None, dropout=None)
+        if self.base == "finetune" and self.settings.get("size", PAPER_SIZE) != PAPER_SIZE:
+            recipe = replace(recipe, head="pooled")  # the published fc6 fits only its own size
         if self.settings.get("pretrained"):
             recipe = replace(recipe, batch_norm=None)
         return replace(recipe, head="own") if "hidden" in self.settings else recipe
