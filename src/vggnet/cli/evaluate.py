@@ -100,8 +100,3 @@ def report_left_out(result: Evaluation) -> None:
     warn_skipped("images left out for having no label", result.unlabelled)
     warn_skipped("names left out for having no image", result.absent)
     report_unreadable(result.unreadable + [(path, f"boxes left out: {flaw}") for path, flaw in result.flawed])
-
-
-def as_data(result: Evaluation) -> dict[str, object]:
-    """Return what `--json` prints."""
-    return result.as_data()

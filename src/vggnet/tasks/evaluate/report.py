@@ -14,8 +14,7 @@ from numpy.typing import ArrayLike
 from vggnet.analysis.text import format_table, paragraphs, wrap
 from vggnet.errors import VGGError
 from vggnet.tasks.evaluate import metrics
-from vggnet.tasks.evaluate.metrics import Calibration, Flags, Interval, Measure, Ranking
-from vggnet.tasks.evaluate.metrics import wilson as wilson
+from vggnet.tasks.evaluate.metrics import Calibration, Flags, Interval, Measure, Ranking, wilson
 from vggnet.utils.display import html_table, html_text
 from vggnet.utils.text import first_few, format_number, printable, shortened
 from vggnet.weights.task import Outputs, Task

@@ -12,7 +12,8 @@ from vggnet.datasets.folders import REPORT_PAGE
 from vggnet.errors import PictureError, VGGError
 from vggnet.images import Picture
 from vggnet.tasks.ensemble import Ensemble
-from vggnet.tasks.evaluate.report import Mistake, Report, Summary, wilson
+from vggnet.tasks.evaluate.metrics import wilson
+from vggnet.tasks.evaluate.report import Mistake, Report, Summary
 from vggnet.tasks.members import AnyModel, InferenceOptions
 from vggnet.utils.files import check_writable, replacing, save_figure, write_csv
 
