@@ -33,7 +33,8 @@ class Calibration(NamedTuple):
 
     def apply(self, scores: ArrayLike, log_odds: NDArray[np.float64]) -> Scores:
         """Return the corrected (..., C) scores."""
-        return self.gain * (np.asarray(scores, float) - self.shift * log_odds)
+        corrected: Scores = self.gain * (np.asarray(scores, float) - self.shift * log_odds)
+        return corrected
 
 
 class Calibrator(NamedTuple):

@@ -26,6 +26,8 @@ from vggnet.utils.threads import prefetch
 IMAGES = 1000
 MIN_IMAGES_PER_CLASS = 5
 FOLDS = 10
+ENOUGH_SCORED = 500
+"""Further folds are fitted only until this many images have a score."""
 PENALTY = 0.1
 """That of the logistic regression, for features whose variances add up to 1."""
 RIDGE_PENALTIES = np.logspace(-2, 3, 11)
@@ -49,7 +51,7 @@ def fit_linear_probe(net: Network, context: RunContext, progress: Progress) -> t
     examples = _sample(data)
     features, targets = _features(net, examples, context, progress), data.training_targets(examples).astype(float)
 
-    fits = {
+    fits: dict[str, Fit] = {
         "classify": partial(_fit_classes, balance=recipe.balance),
         "multi-label": _fit_labels,
         "regress": _fit_numbers,
@@ -99,7 +101,9 @@ def _cross_validate(
 ) -> tuple[Matrix, NDArray[np.bool]]:
     """Return each image's scores from a fit to the other folds, and whether that fit has seen the image's class."""
     scores, is_scored = np.zeros_like(targets), np.zeros(len(targets), bool)
-    for number in range(min(folds.max() + 1, ceil(FOLDS * IMAGES / 2 / len(folds))) if folds.any() else 0):
+    for number in np.unique(folds) if folds.any() else ():
+        if is_scored.sum() >= ENOUGH_SCORED:
+            break
         inside = folds == number
         weight, bias = fit(features[~inside], targets[~inside])
         scores[inside] = features[inside] @ weight.T + bias

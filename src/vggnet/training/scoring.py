@@ -95,8 +95,8 @@ def _validation_parts(run: RunFolder, context: RunContext, state: TrainState) ->
     models = [kept, kept]
     if context.selects_epoch:
         best = select_epoch(state.stage_epochs, "best")
-        steps = [epoch.step for epoch in state.chosen_by_halves] or [None, None]
-        models = [kept if step == best.step else path for step, path in zip(steps, run.half_models, strict=True)]
+        agrees = [epoch.step == best.step for epoch in state.chosen_by_halves] or [False, False]
+        models = [kept if is_same else path for is_same, path in zip(agrees, run.half_models, strict=True)]
     return list(map(Scoring, reversed(models), context.data.val_halves, strict=True))
 
 

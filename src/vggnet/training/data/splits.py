@@ -23,10 +23,10 @@ def fold_numbers(strata: Sequence[Hashable], groups: Sequence[Hashable], count: 
 
     labels, units = _codes(strata), _codes(groups)
     folds = np.zeros(len(labels), np.intp)
-    if (count := min(count, units.max() + 1)) > 1:
+    if (count := min(count, len(set(groups)))) > 1:
         if np.bincount(labels).max() < count:  # which scikit-learn refuses to stratify
             labels[:] = 0
-        has_groups = units.max() + 1 < len(units)
+        has_groups = len(set(groups)) < len(groups)
         splitter = (StratifiedGroupKFold if has_groups else StratifiedKFold)(
             count, shuffle=True, random_state=seed % 2**32
         )

@@ -32,7 +32,8 @@ def as_picture(image: Any) -> Picture:
                 "leave Normalize out of the transform, since the network does that"
             )
         image = (image.float().clamp(0, 1) * 255).round().byte()
-    return (image.movedim(0, -1).squeeze(-1) if image.ndim == 3 else image).numpy(force=True)
+    pixels: Picture = (image.movedim(0, -1).squeeze(-1) if image.ndim == 3 else image).numpy(force=True)
+    return pixels
 
 
 class DatasetImages:
