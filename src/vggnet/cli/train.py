@@ -81,7 +81,7 @@ def train(
     protocol: options.Protocol = None,
     mirror: Annotated[bool | None, Option(help="For svm: also use each view's mirror image.")] = None,
     device: Annotated[
-        str | None, Option(metavar="NAME", help="cpu, cuda, cuda:N, mps or xpu.  [default: any GPU, but cpu for svm]")
+        str | None, Option(metavar="NAME", help="cpu, cuda, cuda:N, mps, xpu or auto.  [default: auto; cpu for svm]")
     ] = None,
     accelerate: Annotated[bool | None, Option(help="On a CPU, use the engine.  [default: on]")] = None,
     checkpoint_seconds: Annotated[

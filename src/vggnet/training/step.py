@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from vggnet.architecture import Architecture, Conv, Dropout, FullyConnected, GlobalPool
 from vggnet.datasets import Example
 from vggnet.errors import VGGError
+from vggnet.nn.devices import autocast_dtype
 from vggnet.nn.frozen import Frozen
 from vggnet.nn.network import Network
 from vggnet.training.context import RunContext
@@ -175,7 +176,8 @@ class StageTrainer:
         self._model = FineTuneModel(net, context, self.stage.tune or recipe.tune, feature_norm).train()
         self._ddp = DistributedDataParallel(self._model) if context.group.size > 1 else None
         self.optimisers = Optimisers(net, recipe)
-        self._autocast = partial(torch.autocast, self._device.type, torch.bfloat16, enabled=self._device.type == "cuda")
+        dtype = autocast_dtype(self._device)
+        self._autocast = partial(torch.autocast, self._device.type, dtype, enabled=dtype is not None)
         self._training_loss = Objective(context, net.architecture, training=True)
         self._validation_loss = Objective(context, net.architecture, training=False)
         self._halves = context.data.val_halves
@@ -205,9 +207,9 @@ class StageTrainer:
         self._model.eval()
         results = []
         for examples, cache in zip(self._halves, self._feature_caches, strict=True):
-            totals = torch.zeros(3, dtype=torch.float64, device=self._device)
-            for batch in self._validation_features(examples, cache):
-                totals += torch.stack(self._loss(self._model, self._validation_loss, *batch))
+            batches = self._validation_features(examples, cache)
+            sums = [torch.stack(self._loss(self._model, self._validation_loss, *batch)) for batch in batches]
+            totals = sum((part.cpu().double() for part in sums), torch.zeros(3))  # not every device has float64
             results.append(ValidationSums(*group.all_sum(totals.tolist())))
         self._model.train()
         return results

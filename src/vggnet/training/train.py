@@ -225,7 +225,7 @@ def _torch_settings(threads: int | None, device: torch.device) -> Iterator[int]:
     previous = torch.get_num_threads()
     threads = thread_count(threads or min(previous, thread_count(None)))  # PyTorch does not see a container's quota
     torch.set_num_threads(threads)
-    gpus = [device] if device.type == "cuda" else []
+    gpus = [] if device.type == "cpu" else [device]
     try:
         with torch.random.fork_rng(gpus), torch.enable_grad(), refusing_oom("use a smaller --micro-batch, or network"):
             yield threads
