@@ -33,7 +33,7 @@ ADDED_IN_FORMAT_2: dict[str, Any] = {
     for name in ("freeze_hidden", "balance", "calibrate", "vertical_flip", "rotation", "contrast")
 }
 """Each is off in format 1."""
-FINETUNE_IN_FORMAT_1: dict[str, Any] = {"head": "pooled", "epochs": 15, "keep": "best"}
+FINETUNE_IN_FORMAT_1: dict[str, Any] = {"head": "pooled", "epochs": 15, "keep": "best", "stages": _JITTERED}
 
 _JITTERED = (TrainingStage((224, 320)),)
 _TRANSFER = Recipe(pretrained=True, freeze_statistics=True, batch=16, epochs=15, schedule="linear", stages=_JITTERED)
@@ -54,6 +54,7 @@ RECIPES = {
         balance=True,
         calibrate=True,
         keep="last",
+        stages=(TrainingStage((224, 288)),),
     ),
     "paper": Recipe(
         dropout=0.5,

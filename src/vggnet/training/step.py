@@ -25,6 +25,8 @@ from vggnet.utils.threads import prefetch
 MAX_FEATURE_CACHE_BYTES = 2**28
 MAX_FEATURE_NORM = 25
 """Up to this norm of the pooled features the recipes' learning rates hold. The default VGG-16's is about 14."""
+MAX_HIDDEN_NORM = 2
+"""The same for fc7's features. The probe on those is already good, and large steps would only add noise to it."""
 
 type FeatureBatch = tuple[Tensor, Tensor]
 """The frozen layers' output for a micro-batch, and its targets."""
@@ -81,6 +83,9 @@ class FineTuneModel(nn.Module):
         self.dropout = nn.Dropout2d(context.recipe.channel_dropout if self.last_frozen else 0)
         self.net = net
         self._feature_norm = feature_norm
+        self._max_norm = (
+            MAX_FEATURE_NORM if _has_pooled_head(net) or depth > len(architecture.trunk_layers) else MAX_HIDDEN_NORM
+        )
         self._normalises = context.recipe.predicts_classes
         self._pools_first = _has_pooled_head(net) or (
             context.recipe.freeze_hidden and _ends_in_point_layer(architecture)
@@ -117,11 +122,11 @@ class FineTuneModel(nn.Module):
 
     def scale_head_grad(self) -> None:
         """Shrink the output layer's gradient for long features, since its steps grow with the square of their norm."""
-        if self._pools_first and self._feature_norm and self._feature_norm > MAX_FEATURE_NORM:
+        if self._pools_first and self._feature_norm and self._feature_norm > self._max_norm:
             assert self.net.architecture.output_conv
             grad = self.net.get_parameter(f"{self.net.architecture.output_conv.name}.weight").grad
             assert grad is not None
-            grad *= (MAX_FEATURE_NORM / self._feature_norm) ** 2
+            grad *= (self._max_norm / self._feature_norm) ** 2
 
     def _run(self, x: Tensor, after: str | None, layer: str) -> Tensor:
         """Return the output of `layer`, given `x` as the output of the layer `after`."""
