@@ -1,5 +1,6 @@
-"""What the plots share: the page, the colours and saving."""
+"""What the plots share: the page, the colours, and saving or showing them."""
 
+import io
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -30,12 +31,21 @@ STYLE: dict[Any, Any] = {
 }
 
 
+class Plot(Figure):
+    """A figure that shows itself in a notebook. Matplotlib's own do so only once pyplot has chosen a back end."""
+
+    def _repr_png_(self) -> bytes:
+        content = io.BytesIO()
+        self.savefig(content, format="png", bbox_inches="tight")
+        return content.getvalue()
+
+
 @contextmanager
 def slide(title: str, subtitle: str, width: float = WIDTH) -> Iterator[Figure]:
     """Yield a titled figure of 16:9, or wider. Its content lays itself out below the titles."""
     title, subtitle = drawable(title, MAX_TITLE_LENGTH), drawable(subtitle, MAX_TITLE_LENGTH)
     with matplotlib.rc_context(STYLE):
-        figure = Figure(figsize=(width, HEIGHT), facecolor="white")
+        figure = Plot(figsize=(width, HEIGHT), facecolor="white")
         figure.set_layout_engine("constrained", rect=(0.02, 0.01, 0.96, 0.85))
         figure.text(0.4 / width, 0.935, title, size=min(24, 108 * width / len(title)), weight="bold")
         figure.text(0.4 / width, 0.885, subtitle, size=min(15, 120 * width / len(subtitle)), color=GREY)
