@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from vggnet.tasks.embed import embed as embed
     from vggnet.tasks.evaluate.evaluator import evaluate as evaluate
     from vggnet.tasks.locate.locator import Locator as Locator
+    from vggnet.tasks.show import show as show
     from vggnet.training.svm import train_svm as train_svm
     from vggnet.training.train import train as train
     from vggnet.weights.export import export as export
@@ -63,6 +64,7 @@ _HOMES = {
     "load": "nn.factory",
     "preprocess": "nn.inputs",
     "save": "nn.factory",
+    "show": "tasks.show",
     "start_from": "nn.init",
     "stylize": "style",
     "train": "training.train",

@@ -1,9 +1,11 @@
-"""Formats numbers, tables and notes as plain text of at most 80 columns."""
+"""Formats numbers, tables and notes as plain text of at most 80 columns, which a notebook shows as HTML."""
 
 import textwrap
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
+
+from vggnet.utils.display import html_table, html_text
 
 LINE_WIDTH = 80
 RULE: Sequence[str] = ()
@@ -11,8 +13,21 @@ RULE: Sequence[str] = ()
 MAC_NOTE = "A MAC is one multiplication and one addition: 2 FLOPs."
 
 
+class Text(str):
+    """Plain text, with the HTML that a notebook shows in its place."""
+
+    html = ""
+
+    def with_html(self, html: str) -> Self:
+        self.html = html
+        return self
+
+    def _repr_html_(self) -> str:
+        return self.html
+
+
 class Report(ABC):
-    """A result that prints as the command does, also at the Python prompt."""
+    """A result that prints as the command does, also at the Python prompt. A notebook shows its tables."""
 
     @abstractmethod
     def to_data(self) -> dict[str, Any]:
@@ -23,6 +38,9 @@ class Report(ABC):
 
     def __repr__(self) -> str:
         return str(self)
+
+    def _repr_html_(self) -> str:
+        return _html(self.__str__())
 
 
 def format_table(*rows: Sequence[str], text_columns: int = 1) -> str:
@@ -41,17 +59,23 @@ def format_table(*rows: Sequence[str], text_columns: int = 1) -> str:
     for row in (rows[0], RULE, *rows[1:]):
         cells = (cell.ljust(widths[i]) if i < text_columns else cell.rjust(widths[i]) for i, cell in enumerate(row))
         lines.append(" ".join(cells).rstrip() if row else "-" * (sum(widths) + len(widths) - 1))
-    return "\n".join(lines)
+    body = (row for row in rows[1:] if any(row))
+    return Text("\n".join(lines)).with_html(html_table(rows[0], body, text_columns=text_columns))
 
 
 def wrap(*notes: str) -> str:
     """Return each note that is not empty on its own lines, with a hanging indent."""
-    return "\n".join(textwrap.fill(note, LINE_WIDTH, subsequent_indent="  ") for note in notes if note)
+    text = "\n".join(textwrap.fill(note, LINE_WIDTH, subsequent_indent="  ") for note in notes if note)
+    return Text(text).with_html(html_text(*filter(None, notes)))
 
 
 def paragraphs(*parts: str) -> str:
     """Join the parts that are not empty with blank lines."""
-    return "\n\n".join(filter(None, parts))
+    return Text("\n\n".join(filter(None, parts))).with_html("".join(map(_html, filter(None, parts))))
+
+
+def _html(text: str) -> str:
+    return text.html if isinstance(text, Text) else html_text(*text.splitlines())
 
 
 def format_si(number: float, unit: str = "") -> str:

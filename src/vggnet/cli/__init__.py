@@ -24,7 +24,7 @@ from typer.core import TyperCommand, TyperOption
 from vggnet.cli.output import safe_streams, warn
 from vggnet.errors import VGGError
 
-COMMANDS = "classify", "locate", "evaluate", "embed", "train", "distance", "stylize", "describe", "export"
+COMMANDS = "classify", "locate", "evaluate", "embed", "train", "distance", "stylize", "show", "describe", "export"
 """Each is a function in a module of the same name."""
 INTERRUPTED = 128 + signal.SIGINT
 TERMINATION_SIGNALS = [signal.Signals[name] for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]

@@ -9,7 +9,7 @@ from decimal import Decimal
 from pathlib import Path
 
 from vggnet.datasets.split_rules import named_split
-from vggnet.errors import VGGError
+from vggnet.errors import VGGError, check_whole
 from vggnet.utils.text import count_and_examples, in_natural_order
 from vggnet.weights import Label
 
@@ -248,6 +248,20 @@ def match_labels(texts: Iterable[str], labels: Sequence[Label]) -> dict[str, int
     if unknown:
         raise VGGError(_unknown_labels_message(unknown, [label.name for label in labels]))
     return classes
+
+
+type Classes = str | int | Sequence[str | int]
+"""By name or by index."""
+
+
+def class_indices(classes: Classes, labels: Sequence[Label]) -> list[int]:
+    """Return the indices of one class or several among a model's labels."""
+    keys = list(classes) if isinstance(classes, Iterable) and not isinstance(classes, str) else [classes]
+    by_name = match_labels((key for key in keys if isinstance(key, str)), labels) if keys else {}
+    indices = [by_name[key] if isinstance(key, str) else key for key in keys]
+    for index in indices:
+        check_whole("a class's index", index, 0, len(labels) - 1)
+    return list(map(int, indices))
 
 
 def are_among(labels: Sequence[Label], texts: Iterable[str]) -> bool:

@@ -6,7 +6,7 @@ their stored values, and `depth`, which scales those. `boxes` and `protocols` ar
 
 from vggnet.images.channels import check_channels, with_channels
 from vggnet.images.depth import PixelRange, UnknownRangeError, checked_range
-from vggnet.images.discovery import find
+from vggnet.images.discovery import expand_folders, find
 from vggnet.images.geometry import MAX_PIXELS, centre_crop, rescale
 from vggnet.images.loader import Picture, configure_pillow, is_single, read, read_named, read_sized, rereadable, several
 
@@ -19,6 +19,7 @@ __all__ = [
     "check_channels",
     "checked_range",
     "configure_pillow",
+    "expand_folders",
     "find",
     "is_single",
     "read",

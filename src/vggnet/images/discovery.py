@@ -49,6 +49,12 @@ def find(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
     return result
 
 
+def expand_folders[T](pictures: Iterable[T]) -> Iterator[T | Path]:
+    """Do as `find` for the paths among images of any kind."""
+    for picture in pictures:
+        yield from find([picture]) if isinstance(picture, str | os.PathLike) else [picture]
+
+
 def select_images(files: Iterable[Path]) -> list[Path]:
     """Return the files that are images, and warn of those in unsupported formats."""
     files = list(files)

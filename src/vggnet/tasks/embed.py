@@ -1,7 +1,7 @@
 """Descriptors (Appendix B of the paper): an image as one vector, for retrieval, clustering or a linear classifier."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple, Unpack
@@ -9,14 +9,19 @@ from typing import Any, NamedTuple, Unpack
 import numpy as np
 
 from vggnet import images
+from vggnet.analysis.text import format_count
 from vggnet.errors import PictureError, check_choice
 from vggnet.images import Picture
 from vggnet.tasks.ensemble import POOLINGS, Ensemble, MemberViews
 from vggnet.tasks.members import InferenceOptions, Models
 from vggnet.tasks.results import named_error, path_or
+from vggnet.utils.display import html_table, html_text
 from vggnet.utils.files import replacing
 from vggnet.utils.progress import Progress, no_progress
+from vggnet.utils.text import first_few
 from vggnet.weights import Floats
+
+SHOWN_VALUES = 6
 
 
 class Embedding(NamedTuple):
@@ -31,9 +36,25 @@ class Embedding(NamedTuple):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write an .npz file with the arrays `paths` and `descriptors`."""
-        names = [path_or(picture, f"picture {row}") for row, picture in enumerate(self.paths)]
         with replacing(Path(path).expanduser()) as draft, draft.open("wb") as file:
-            np.savez(file, paths=np.array(names, str), descriptors=self.descriptors)
+            np.savez(file, paths=np.array(self._names(), str), descriptors=self.descriptors)
+
+    def __repr__(self) -> str:
+        return f"<Embedding of {self._summary()}>"
+
+    def _repr_html_(self) -> str:
+        starts = (
+            first_few([f"{value:.4f}" for value in row[: SHOWN_VALUES + 1]], SHOWN_VALUES) for row in self.descriptors
+        )
+        rows = zip(self._names(), starts, strict=True)
+        return html_text(self._summary()) + html_table(("image", "descriptor"), rows, total=len(self.paths))
+
+    def _names(self) -> list[str]:
+        return [path_or(picture, f"picture {row}") for row, picture in enumerate(self.paths)]
+
+    def _summary(self) -> str:
+        skipped = f"; {len(self.unreadable):,} unreadable" if self.unreadable else ""
+        return f"{format_count(len(self.paths), 'image')}, each as {self.descriptors.shape[1]:,} numbers{skipped}"
 
 
 class Embedder:
@@ -72,7 +93,7 @@ class Embedder:
         self, pictures: Picture | Iterable[Picture], *, skip_unreadable: bool = False, progress: Progress = no_progress
     ) -> Embedding:
         """Return the descriptors of the images, and of those in any folders among them."""
-        inputs = list(_expand_folders(images.several(pictures)))
+        inputs = list(images.expand_folders(images.several(pictures)))
         descriptors = np.empty((len(inputs), self.length), np.float32)
         paths: list[Picture] = []
         unreadable = []
@@ -112,8 +133,3 @@ def unit_length(descriptors: Floats) -> Floats:
     lengths: Floats = np.linalg.norm(descriptors, axis=-1, keepdims=True)
     lengths[lengths == 0] = 1
     return descriptors / lengths
-
-
-def _expand_folders(pictures: Iterable[Picture]) -> Iterator[Picture]:
-    for picture in pictures:
-        yield from images.find([picture]) if isinstance(picture, str | os.PathLike) else [picture]

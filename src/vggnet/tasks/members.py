@@ -61,14 +61,18 @@ class Member(NamedTuple):
         return self.model.architecture.regression != "none"
 
 
-def open_for_images(source: AnyModel, convention: str | None) -> Model:
-    """Return a task's model, unless no image can feed it. Only another library's module imports PyTorch."""
+def open_source(source: AnyModel, convention: str | None) -> Model:
+    """Return a task's model. Only another library's module imports PyTorch."""
     if isinstance(source, str | os.PathLike | HoldsModel):
-        model = open_model(source, convention)
-    else:
-        from vggnet.nn.from_module import open_any
+        return open_model(source, convention)
+    from vggnet.nn.from_module import open_any
 
-        model = open_any(source, convention)
+    return open_any(source, convention)
+
+
+def open_for_images(source: AnyModel, convention: str | None) -> Model:
+    """Return a task's model, unless no image can feed it."""
+    model = open_source(source, convention)
     check_channels(model.architecture)
     return model
 

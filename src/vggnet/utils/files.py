@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 PLOT_FORMATS = (".png", ".svg", ".pdf")
+PICTURE_FORMATS = (*PLOT_FORMATS, ".jpg", ".jpeg")
+"""For a figure that is mostly photos, which JPEG suits."""
 WEIGHT_FORMATS = (".safetensors", ".pth", ".pt", ".ckpt", ".bin", ".tar", ".h5", ".hdf5", ".keras", ".caffemodel")
 
 
@@ -38,10 +40,12 @@ def replacing(path: Path) -> Iterator[Path]:
             draft.unlink()
 
 
-def save_figure(figure: Figure, path: str | os.PathLike[str], **options: Any) -> None:
+def save_figure(
+    figure: Figure, path: str | os.PathLike[str], formats: tuple[str, ...] = PLOT_FORMATS, **options: Any
+) -> None:
     """Save a figure atomically, in the format that the extension names. `options` go to `savefig`."""
     target = Path(path).expanduser()
-    check_suffix(target, *PLOT_FORMATS)
+    check_suffix(target, *formats)
     content = io.BytesIO()  # Matplotlib's PDF writer fails in its own ways on a full disk
     figure.savefig(content, format=target.suffix[1:].lower(), **options)
     with replacing(target) as draft:

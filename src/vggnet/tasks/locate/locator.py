@@ -9,7 +9,7 @@ import numpy as np
 from threadpoolctl import ThreadpoolController  # type: ignore[import-untyped]
 
 from vggnet import images
-from vggnet.datasets import match_labels
+from vggnet.datasets.labels import Classes, class_indices
 from vggnet.errors import VGGError, check_choice, check_whole
 from vggnet.images import Picture
 from vggnet.images.boxes import Box, Size
@@ -29,9 +29,6 @@ from vggnet.tasks.locate.regression import regressed_box
 from vggnet.tasks.members import InferenceOptions, Member, Models, shared_labels
 from vggnet.tasks.results import Results, collect, map_results
 from vggnet.weights import Floats
-
-type Classes = str | int | Sequence[str | int]
-"""By name or by index."""
 
 GRID_SIDE, MAX_GRID_SIDE = 64, 1024
 """The shorter side of the grid on which evidence is gathered, and the limit on its longer side."""
@@ -114,12 +111,7 @@ class Locator:
 
     def indices(self, classes: Classes) -> list[int]:
         """Return the indices of classes that are given by name or by index."""
-        keys = list(classes) if isinstance(classes, Iterable) and not isinstance(classes, str) else [classes]
-        by_name = match_labels((key for key in keys if isinstance(key, str)), self.labels) if keys else {}
-        indices = [by_name[key] if isinstance(key, str) else key for key in keys]
-        for index in indices:
-            check_whole("a class's index", index, 0, len(self.labels) - 1)
-        return list(map(int, indices))
+        return class_indices(classes, self.labels)
 
     def _run(self, member: Member, views: Sequence[Pixels]) -> Iterator[LayerMaps]:
         """Return each view's score map, and the outputs of any other layers that its boxes need."""

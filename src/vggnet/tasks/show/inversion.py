@@ -1,0 +1,55 @@
+"""An image rebuilt from a layer's output alone (Mahendran & Vedaldi, arXiv 1412.0035): what the layer has kept."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from vggnet.images import Picture
+from vggnet.nn.network import NetworkBase
+from vggnet.plots.tiles import Grid, sheet
+from vggnet.synthesis import Adam, Iterate, Level, optimise
+from vggnet.tasks.show.gradients import finish, noisy_grey, to_tensor, with_gradients
+from vggnet.tasks.show.priors import Spectrum, total_variation
+from vggnet.tasks.show.result import Shown
+from vggnet.tasks.show.subject import Subject
+
+STEPS, LEARNING_RATE = 150, 0.05
+SMOOTHNESS = 0.3
+"""The weight of the total variation, beside a squared error that is relative to the target."""
+
+
+def inversion(
+    subject: Subject,
+    image: Picture,
+    layer: Sequence[str] | None = None,
+    scale: int | None = None,
+    steps: int = STEPS,
+    seed: int = 0,
+) -> Shown:
+    """Show the image, and beside it what gives the same output at each layer. Each starts from grey."""
+    layers = layer or [subject.layer_at(0.6)]
+    pixels, _ = subject.read(image, scale)
+    subject.check_fits(*pixels.shape[:2], layers)
+    with with_gradients(subject) as device:
+        net, photo = subject.frozen(layers), to_tensor(subject, pixels, device)
+        results = finish(subject, (_invert(net, photo, name, steps, seed) for name in layers), steps * len(layers))
+    arrays = {"image": pixels} | {name: rebuilt[0] for name, rebuilt in zip(layers, results, strict=True)}
+    captions = ["image", *(f"from {name}" for name in layers)]
+    columns = len(arrays) if len(arrays) <= 4 else 3
+    return Shown(arrays, lambda: sheet([Grid(list(arrays.values()), captions, smooth=True, columns=columns)]))
+
+
+def _invert(net: NetworkBase, photo: Tensor, layer: str, steps: int, seed: int) -> Iterator[Iterate]:
+    target = net.activations(photo, layer)[layer]
+    energy = float(target.square().mean()) or 1
+
+    def loss(x: Tensor) -> Tensor:
+        error = (net.activations(x, layer)[layer] - target).square().mean() / energy
+        return error + SMOOTHNESS * total_variation(x).sum()
+
+    start = noisy_grey(photo.shape, torch.Generator().manual_seed(seed), photo.device)
+    level = Level((photo.shape[3], photo.shape[2]), steps)
+    adam = partial(Adam, learning_rate=LEARNING_RATE)
+    return optimise(start, [level], lambda size: loss, adam, parametrisation=Spectrum())
