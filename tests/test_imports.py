@@ -21,5 +21,9 @@ def test_classify_imports_neither_torch_nor_numba():
     assert imported("-m", "vggnet", "classify", CAT) & {"llvmlite", "numba", "torch"} == {"llvmlite"}
 
 
+def test_feature_maps_import_neither_torch_nor_numba(tmp_path):
+    assert not imported("-m", "vggnet", "show", "maps", CAT, "--out", tmp_path / "maps.png") & {"numba", "torch"}
+
+
 def test_every_public_name_resolves():
     assert [getattr(vggnet, name).__name__ for name in vggnet.__all__] == vggnet.__all__

@@ -13,13 +13,13 @@ from vggnet.images.boxes import Size
 from vggnet.plots.tiles import picture
 from vggnet.synthesis import Adam, optimise, resize
 from vggnet.tasks.show.gradients import excitation, finish, octaves, to_tensor, with_gradients
-from vggnet.tasks.show.priors import Spectrum, jitter, total_variation
+from vggnet.tasks.show.priors import Spectrum, jitter, roughness
 from vggnet.tasks.show.result import Shown
 from vggnet.tasks.show.subject import Subject
 
 MAX_DEFAULT_SCALE = 512
 STEPS, OCTAVES, LEARNING_RATE = 60, 4, 0.012
-SMOOTHNESS = 3.0
+ROUGHNESS = 0.5
 
 
 def dream(
@@ -51,7 +51,7 @@ def dream(
 
         def loss(x: Tensor) -> Tensor:
             moved = jitter(x, generator, shift=min(8, x.shape[2] / 8), zoom=0.05, degrees=2)
-            return SMOOTHNESS * total_variation(x).sum() - sum(strength(moved, name) for name in chosen) / len(chosen)
+            return ROUGHNESS * roughness(x).sum() - sum(strength(moved, name) for name in chosen) / len(chosen)
 
         def with_detail(x: Tensor, size: Size) -> Tensor:
             """Return `x` at the next size, with the detail of the photo that the last size had no room for."""

@@ -6,18 +6,19 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from vggnet.architecture.geometry import receptive_field
 from vggnet.images import Picture
 from vggnet.nn.network import NetworkBase
 from vggnet.plots.tiles import Grid, sheet
 from vggnet.synthesis import Adam, Iterate, Level, optimise
 from vggnet.tasks.show.gradients import finish, noisy_grey, to_tensor, with_gradients
-from vggnet.tasks.show.priors import Spectrum, total_variation
+from vggnet.tasks.show.priors import Spectrum, glare, jitter, roughness
 from vggnet.tasks.show.result import Shown
 from vggnet.tasks.show.subject import Subject
 
-STEPS, LEARNING_RATE = 150, 0.05
-SMOOTHNESS = 0.3
-"""The weight of the total variation, beside a squared error that is relative to the target."""
+STEPS, LEARNING_RATE = 150, 0.015
+ROUGHNESS, GLARE, J = 0.1, 0.01, 0.25
+"""The weights of the priors, beside a squared error that is relative to the target."""
 
 
 def inversion(
@@ -44,12 +45,15 @@ def inversion(
 def _invert(net: NetworkBase, photo: Tensor, layer: str, steps: int, seed: int) -> Iterator[Iterate]:
     target = net.activations(photo, layer)[layer]
     energy = float(target.square().mean()) or 1
+    generator = torch.Generator().manual_seed(seed)
+    shift = J * receptive_field(net.architecture.up_to(layer)).stride
 
     def loss(x: Tensor) -> Tensor:
-        error = (net.activations(x, layer)[layer] - target).square().mean() / energy
-        return error + SMOOTHNESS * total_variation(x).sum()
+        moved = jitter(x, generator, shift=shift, zoom=0, degrees=0) if shift >= 1.5 else x
+        error = (net.activations(moved, layer)[layer] - target).square().mean() / energy
+        return error + (ROUGHNESS * roughness(x) + GLARE * glare(x)).sum()
 
-    start = noisy_grey(photo.shape, torch.Generator().manual_seed(seed), photo.device)
+    start = noisy_grey(photo.shape, generator, photo.device)
     level = Level((photo.shape[3], photo.shape[2]), steps)
     adam = partial(Adam, learning_rate=LEARNING_RATE)
     return optimise(start, [level], lambda size: loss, adam, parametrisation=Spectrum())

@@ -12,6 +12,7 @@ COLOUR_AXES = (0.577, 0.577, 0.577), (0.707, 0.0, -0.707), (0.408, -0.816, 0.408
 """Brightness, red against blue, and magenta against green, which are nearly uncorrelated in photos."""
 COLOUR_SPREADS = 1.0, 0.3, 0.12
 """Roughly how much photos vary along each."""
+LOGIT_EPSILON = 1e-6
 
 
 class Spectrum(Parametrisation):
@@ -49,15 +50,17 @@ def jitter(x: Tensor, generator: torch.Generator, *, shift: float, zoom: float, 
     return functional.grid_sample(x, grid.expand(len(x), -1, -1, -1), padding_mode="reflection", align_corners=False)
 
 
-def total_variation(x: Tensor) -> Tensor:
-    """Return (N,): each image's mean difference between neighbouring pixels, down and across.
+def roughness(x: Tensor) -> Tensor:
+    """Return (N,): each image's total variation, the mean absolute difference between neighbours down and across.
 
-    It is the absolute difference, which allows edges, rounded off at zero so that it has a gradient there.
+    It is taken before `Spectrum`'s sigmoid, or an image could escape it by turning black or white. The absolute value
+    allows edges, and is rounded off so that it has a gradient at zero.
     """
-    down, across = ((x.diff(dim=axis).square() + 1e-4).sqrt().sum((1, 2, 3)) for axis in (2, 3))
+    logits = x.logit(LOGIT_EPSILON)
+    down, across = ((logits.diff(dim=axis).square() + 1e-3).sqrt().sum((1, 2, 3)) for axis in (2, 3))
     return (down + across) / x[0].numel()
 
 
-def roughness(x: Tensor) -> Tensor:
-    """Return the mean squared difference between neighbouring pixels."""
-    return (x.diff(dim=2).square().sum() + x.diff(dim=3).square().sum()) / x.numel()
+def glare(x: Tensor) -> Tensor:
+    """Return (N,): how far each image is from grey, which rises steeply towards black and white."""
+    return x.logit(LOGIT_EPSILON).square().mean((1, 2, 3))

@@ -15,14 +15,14 @@ from vggnet.nn.network import NetworkBase
 from vggnet.plots.tiles import Grid, sheet
 from vggnet.synthesis import Adam, Iterate, optimise
 from vggnet.tasks.show.gradients import excitation, finish, noisy_grey, octaves, with_gradients
-from vggnet.tasks.show.priors import Spectrum, jitter, total_variation
+from vggnet.tasks.show.priors import Spectrum, glare, jitter, roughness
 from vggnet.tasks.show.result import Shown
 from vggnet.tasks.show.subject import Subject
 
 TRUNK_SIDE = 128
 STEPS, OCTAVES, LEARNING_RATE = 120, 3, 0.03
-SMOOTHNESS = 3.0
-"""The weight of the total variation, relative to the excitation so far. So it suits layers of any scale."""
+ROUGHNESS, GLARE = 0.5, 0.05
+"""The weights of the priors, relative to the excitation so far. So they suit layers of any scale."""
 BATCH_PIXELS = 16 * 128 * 128
 
 
@@ -76,7 +76,7 @@ def _ascend(
     def loss(x: Tensor) -> Tensor:
         moved = jitter(x, generator, shift=min(8, x.shape[2] / 8), zoom=0.1, degrees=5)
         gains = excitation(net, moved, layer)[range(len(channels)), list(channels)].mean((1, 2))
-        return (SMOOTHNESS * gains.detach().abs() * total_variation(x) - gains).mean()
+        return (gains.detach().abs() * (ROUGHNESS * roughness(x) + GLARE * glare(x)) - gains).mean()
 
     adam = partial(Adam, learning_rate=LEARNING_RATE)
     return optimise(start.repeat(len(channels), 1, 1, 1), levels, lambda size: loss, adam, parametrisation=Spectrum())
