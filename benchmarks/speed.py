@@ -13,6 +13,7 @@ from pathlib import Path
 PARTS = (
     "commands",
     "calls",
+    "show",
     "gradients",
     "models",
     "precisions",

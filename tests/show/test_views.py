@@ -109,10 +109,10 @@ def test_a_unit_that_is_off_at_the_start_is_found():
     assert shy.activations(x, "pool2")["pool2"][0, 0].max() > 0
 
 
-def test_the_image_of_a_class_is_classified_so(net):
-    pictures = vggnet.show("units", model=net, classes=["dog", "ant"], steps=30).arrays["fc8"]
+def test_the_image_of_a_class_raises_its_score(net):
+    pictures = vggnet.show("units", model=net, classes=["dog", "cat"], steps=30).arrays["fc8"]
     gains = net(as_input(pictures)) - net(torch.full((1, 3, 32, 32), 0.5))
-    assert gains[0, 3] > max(0, gains[1, 3]) and gains[1, 0] > max(0, gains[0, 0])
+    assert gains[0, 3] > max(0, gains[1, 3]) and gains[1, 2] > max(0, gains[0, 2])
 
 
 def test_a_seed_repeats_and_the_callers_state_is_kept(net):
@@ -140,7 +140,7 @@ def test_patches_are_the_receptive_fields_of_the_highest_units(net, tmp_path):
         alone = Image.new("RGB", (96, 64))
         alone.paste(Image.fromarray(patch), tuple(map(int, box[:2])))
         again = net.activations(as_input(np.array(alone)), "conv2_1")["conv2_1"][0, 5]
-        assert again.flatten()[outputs[index].argmax()] == pytest.approx(outputs[index].max(), rel=1e-4)
+        assert again.flatten()[outputs[index].argmax()] == pytest.approx(float(outputs[index].max()), rel=1e-4)
 
 
 def test_one_image_gives_patches_apart_and_a_dead_channel_gives_none():

@@ -17,7 +17,7 @@ from vggnet.images import Picture, PixelRange, checked_range, is_single
 from vggnet.images.protocols import MAX_SCALE
 from vggnet.tasks.members import AnyModel, open_source
 from vggnet.tasks.show.result import Shown
-from vggnet.tasks.show.subject import MAX_CHANNELS, Subject
+from vggnet.tasks.show.subject import Subject
 from vggnet.utils.progress import Progress, no_progress
 from vggnet.utils.threads import thread_count
 from vggnet.weights.fusion import fused
@@ -25,6 +25,8 @@ from vggnet.weights.fusion import fused
 __all__ = ["Shown", "show"]
 
 VIEWS = "filters", "maps", "saliency", "units", "inversion", "dream"
+MAX_CHANNELS = 1024
+"""The most that one figure has room for."""
 MAX_STEPS, MAX_SEED = 100_000, 2**63 - 1
 
 
@@ -65,10 +67,10 @@ def show(
     function: Callable[..., Shown] = getattr(import_module(f"{__name__}.{name}"), name)
     given: dict[str, Any] = {
         "image": image,
-        "layer": _listed("layer", layer),
-        "channels": _listed("channel", channels),
-        "classes": classes,
-        "method": _listed("method", method),
+        "layer": _listed("layers", layer),
+        "channels": _listed("channels", channels),
+        "classes": _listed("classes", classes),
+        "method": _listed("methods", method),
         "scale": scale,
         "steps": steps,
         "seed": seed,
@@ -92,14 +94,15 @@ def show(
         raise
 
 
-def _listed[T](what: str, values: T | Iterable[T] | None) -> list[T] | None:
+def _listed(what: str, values: Any) -> list[Any] | None:
     """Return one value or several as a list without repeats."""
     if values is None:
         return None
-    several: Any = values if isinstance(values, Iterable) and not isinstance(values, str) else [values]
-    listed = list(islice(several.tolist() if hasattr(several, "tolist") else several, MAX_CHANNELS + 1))
+    values = values.tolist() if hasattr(values, "tolist") else values  # as from an array's argmax or a tensor's topk
+    several = values if isinstance(values, Iterable) and not isinstance(values, str) else [values]
+    listed = list(islice(several, MAX_CHANNELS + 1))
     if not 0 < len(listed) <= MAX_CHANNELS:
-        raise VGGError(f"give from 1 to {MAX_CHANNELS:,} {what}s, or leave the option out")
+        raise VGGError(f"give from 1 to {MAX_CHANNELS:,} {what}, or leave the option out")
     return list(dict.fromkeys(listed))
 
 

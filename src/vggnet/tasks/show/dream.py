@@ -12,7 +12,7 @@ from vggnet.images import Picture
 from vggnet.images.boxes import Size
 from vggnet.plots.tiles import picture
 from vggnet.synthesis import Adam, optimise, resize
-from vggnet.tasks.show.gradients import excitation, finish, octaves, to_tensor, with_gradients
+from vggnet.tasks.show.gradients import excitation, finish, network, octaves, to_tensor, with_gradients
 from vggnet.tasks.show.priors import Spectrum, jitter, roughness
 from vggnet.tasks.show.result import Shown
 from vggnet.tasks.show.subject import Subject
@@ -42,12 +42,13 @@ def dream(
     generator = torch.Generator().manual_seed(seed)
 
     with with_gradients(subject) as device:
-        net, photo = subject.frozen(chosen), to_tensor(subject, pixels, device)
+        net, photo = network(subject, chosen, *pixels.shape[:2], device), to_tensor(subject, pixels, device)
 
         def strength(x: Tensor, name: str) -> Tensor:
             outputs = excitation(net, x, name)
-            gain = outputs[:, chosen[name]].mean() if chosen[name] else outputs.square().mean().sqrt()
-            return gain / (gain.detach().abs() + 1e-12)  # so that layers of any scale count equally
+            outputs = outputs[:, chosen[name]] if chosen[name] else outputs
+            outputs = outputs / (outputs.detach().square().mean().sqrt() + 1e-12)  # so that any scale counts the same
+            return outputs.mean() if chosen[name] else outputs.square().mean() / 2
 
         def loss(x: Tensor) -> Tensor:
             moved = jitter(x, generator, shift=min(8, x.shape[2] / 8), zoom=0.05, degrees=2)

@@ -1,6 +1,6 @@
 """What the views that need gradients share: PyTorch's settings, conversions, and the loop with its progress."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from math import ceil, log2
 
@@ -10,12 +10,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from vggnet import images
-from vggnet.architecture import LRN, Dropout, GlobalPool, Pool, ReLU
-from vggnet.architecture.geometry import smallest_sides
+from vggnet.architecture import LRN, Dropout, GlobalMaxPool, GlobalPool, MaxPool, Pool, ReLU, Shape
+from vggnet.architecture.geometry import smallest_sides, walk
+from vggnet.engine.plan import MAX_POOL_KERNEL
 from vggnet.images.boxes import Size
 from vggnet.images.protocols import Pixels
 from vggnet.nn.devices import find_device, refusing_oom
-from vggnet.nn.network import NetworkBase
+from vggnet.nn.frozen import Frozen
+from vggnet.nn.network import Network, NetworkBase
 from vggnet.synthesis import Iterate, Level
 from vggnet.tasks.show.subject import Subject
 
@@ -33,6 +35,21 @@ def with_gradients(subject: Subject) -> Iterator[torch.device]:
             yield device
     finally:
         torch.set_num_threads(threads)
+
+
+def network(subject: Subject, layers: Collection[str], height: int, width: int, device: torch.device) -> NetworkBase:
+    """Return a module that gives these layers with gradients, for images of up to this size.
+
+    It runs on the engine, unless a max pool's window is too wide for that, as a global one's can be.
+    """
+    model = subject.snapshot(layers)
+    chain = walk(
+        model.architecture.up_to(subject.deepest(layers)), Shape(model.architecture.in_channels, height, width)
+    )
+    pools = (step for step in chain if isinstance(step.layer, MaxPool | GlobalMaxPool))
+    if any(step.layer.window_on(step.input)[0] > MAX_POOL_KERNEL for step in pools):
+        return Network.from_model(model).requires_grad_(False).to(device)
+    return Frozen(model)
 
 
 def to_tensor(subject: Subject, pixels: Pixels, device: torch.device) -> Tensor:

@@ -11,7 +11,7 @@ from vggnet.images import Picture
 from vggnet.nn.network import NetworkBase
 from vggnet.plots.tiles import Grid, sheet
 from vggnet.synthesis import Adam, Iterate, Level, optimise
-from vggnet.tasks.show.gradients import finish, noisy_grey, to_tensor, with_gradients
+from vggnet.tasks.show.gradients import finish, network, noisy_grey, to_tensor, with_gradients
 from vggnet.tasks.show.priors import Spectrum, glare, jitter, roughness
 from vggnet.tasks.show.result import Shown
 from vggnet.tasks.show.subject import Subject
@@ -34,7 +34,7 @@ def inversion(
     pixels, _ = subject.read(image, scale)
     subject.check_fits(*pixels.shape[:2], layers)
     with with_gradients(subject) as device:
-        net, photo = subject.frozen(layers), to_tensor(subject, pixels, device)
+        net, photo = network(subject, layers, *pixels.shape[:2], device), to_tensor(subject, pixels, device)
         results = finish(subject, (_invert(net, photo, name, steps, seed) for name in layers), steps * len(layers))
     arrays = {"image": pixels} | {name: rebuilt[0] for name, rebuilt in zip(layers, results, strict=True)}
     captions = ["image", *(f"from {name}" for name in layers)]

@@ -17,7 +17,7 @@ from vggnet.nn.network import NetworkBase
 from vggnet.plots.tiles import Grid, coloured, sheet
 from vggnet.tasks.ensemble import View
 from vggnet.tasks.locate.heat import HEAT_METHODS, stitch, stretch_to_unit
-from vggnet.tasks.show.gradients import noise, to_tensor, with_gradients
+from vggnet.tasks.show.gradients import network, noise, to_tensor, with_gradients
 from vggnet.tasks.show.result import Shown
 from vggnet.tasks.show.subject import Subject
 from vggnet.weights import Floats
@@ -62,7 +62,7 @@ def saliency(
 
     maps = {}
     with with_gradients(subject) as device:
-        net, x = subject.frozen([target]), to_tensor(subject, pixels, device)
+        net, x = network(subject, [target], *pixels.shape[:2], device), to_tensor(subject, pixels, device)
         features = net.activations(x, heat_layer)[heat_layer].requires_grad_()
         outputs = features if target == heat_layer else net.activations(features, target, after=heat_layer)[target]
         scores = subject.finite(outputs[0].mean((1, 2)).numpy(force=True))

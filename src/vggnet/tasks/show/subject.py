@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,12 +20,6 @@ from vggnet.tasks.backends import task_backend_for
 from vggnet.utils.progress import Progress
 from vggnet.weights import Floats, Label, Model
 from vggnet.weights.model import as_labels
-
-if TYPE_CHECKING:
-    from vggnet.nn.frozen import Frozen
-
-MAX_CHANNELS = 1024
-"""The most that one figure has room for."""
 
 
 @dataclass(frozen=True)
@@ -76,9 +70,7 @@ class Subject:
         scores = self.architecture.score_layer
         if channels is not None or list(layers or [scores]) != [scores]:
             raise VGGError(f"classes are the channels of {scores}: give either classes, or a layer and its channels")
-        if not 0 < len(indices := class_indices(classes, self.labels)) <= MAX_CHANNELS:
-            raise VGGError(f"name from 1 to {MAX_CHANNELS:,} classes, not {len(indices):,}")
-        return [scores], indices
+        return [scores], class_indices(classes, self.labels)
 
     @cached_property
     def labels(self) -> tuple[Label, ...]:
@@ -115,7 +107,7 @@ class Subject:
 
     def runner(self, layers: Sequence[str]) -> Callable[[Pixels], dict[str, Floats]]:
         """Return a function from an image to the layers' (C, h, w) outputs. On a CPU it needs no PyTorch."""
-        backend = task_backend_for(self._snapshot(layers), self.device, "float32")
+        backend = task_backend_for(self.snapshot(layers), self.device, "float32")
 
         def run(pixels: Pixels) -> dict[str, Floats]:
             self.check_fits(*pixels.shape[:2], layers)
@@ -124,12 +116,6 @@ class Subject:
 
         return run
 
-    def frozen(self, layers: Iterable[str]) -> Frozen:
-        """Return a module on the engine that gives these layers, with gradients."""
-        from vggnet.nn.frozen import Frozen
-
-        return Frozen(self._snapshot(layers))
-
     def finite[Array: NDArray[Any]](self, values: Array) -> Array:
         """Return the values, unless they show that the model is broken."""
         if not np.isfinite(values).all():
@@ -137,7 +123,7 @@ class Subject:
             raise VGGError(f"{name} gives values that are not finite: it is damaged, or its training diverged")
         return values
 
-    def _snapshot(self, layers: Iterable[str]) -> Model:
+    def snapshot(self, layers: Iterable[str]) -> Model:
         """Return the model, without its head if the layers need none. It is not copied, since it serves one call."""
         images.check_channels(self.architecture)
         needs_head = self.architecture.up_to(self.deepest(layers))[-1] in self.architecture.head

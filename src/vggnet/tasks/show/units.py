@@ -14,7 +14,7 @@ from vggnet.images.boxes import Size
 from vggnet.nn.network import NetworkBase
 from vggnet.plots.tiles import Grid, sheet
 from vggnet.synthesis import Adam, Iterate, optimise
-from vggnet.tasks.show.gradients import excitation, finish, noisy_grey, octaves, with_gradients
+from vggnet.tasks.show.gradients import excitation, finish, network, noisy_grey, octaves, with_gradients
 from vggnet.tasks.show.priors import Spectrum, glare, jitter, roughness
 from vggnet.tasks.show.result import Shown
 from vggnet.tasks.show.subject import Subject
@@ -22,7 +22,7 @@ from vggnet.tasks.show.subject import Subject
 TRUNK_SIDE = 128
 STEPS, OCTAVES, LEARNING_RATE = 120, 3, 0.03
 ROUGHNESS, GLARE = 0.5, 0.05
-"""The weights of the priors, relative to the excitation so far. So they suit layers of any scale."""
+"""The weights of the priors, relative to how far the excitation has risen. So they suit layers of any scale."""
 BATCH_PIXELS = 16 * 128 * 128
 
 
@@ -49,7 +49,7 @@ def units(
         jobs += [(name, batch, size) for batch in batched(chosen[name], ceil(BATCH_PIXELS / prod(size)), strict=False)]
 
     with with_gradients(subject) as device:
-        net = subject.frozen(layers)
+        net = network(subject, layers, *max(size[::-1] for *_, size in jobs), device)
         results = finish(subject, (_ascend(net, *job, steps, seed, device) for job in jobs), steps * len(jobs))
     arrays = {
         name: np.concatenate([pixels for (own, *_), pixels in zip(jobs, results, strict=True) if own == name])
@@ -72,11 +72,14 @@ def _ascend(
     generator = torch.Generator().manual_seed(seed)
     levels = octaves(size, steps, OCTAVES)
     start = noisy_grey((1, net.architecture.in_channels, *levels[0].size[::-1]), generator, device)
+    first: Tensor | None = None
 
     def loss(x: Tensor) -> Tensor:
+        nonlocal first
         moved = jitter(x, generator, shift=min(8, x.shape[2] / 8), zoom=0.1, degrees=5)
         gains = excitation(net, moved, layer)[range(len(channels)), list(channels)].mean((1, 2))
-        return (gains.detach().abs() * (ROUGHNESS * roughness(x) + GLARE * glare(x)) - gains).mean()
+        first = gains.detach() if first is None else first
+        return ((gains.detach() - first).abs() * (ROUGHNESS * roughness(x) + GLARE * glare(x)) - gains).mean()
 
     adam = partial(Adam, learning_rate=LEARNING_RATE)
     return optimise(start.repeat(len(channels), 1, 1, 1), levels, lambda size: loss, adam, parametrisation=Spectrum())
