@@ -127,7 +127,7 @@ def test_a_seed_repeats_and_the_callers_state_is_kept(net):
 
 
 def test_patches_are_the_receptive_fields_of_the_highest_units(net, tmp_path):
-    paths = [write_noise(tmp_path / f"{seed:02}.png", seed, size=(64, 96)) for seed in range(12)]
+    paths = [write_noise(tmp_path / f"{seed:02}.png", seed, size=(64, 96)) for seed in range(36)]
     (tmp_path / "broken.jpg").write_bytes(b"no")
     shown = vggnet.show("units", tmp_path, model=net, layer="conv2_1", channels=[5], scale=64)
     outputs = net.activations(torch.stack([rescaled(path, 64) for path in paths]), "conv2_1")["conv2_1"][:, 5]

@@ -25,7 +25,8 @@ from vggnet.tasks.show.result import Shown
 from vggnet.tasks.show.subject import Subject
 from vggnet.weights import Floats
 
-PATCHES = 9
+PATCHES, CANDIDATES = 9, 36
+"""Each channel shows the best of this many or more. Every image offers the same number, and at least one."""
 CHANNELS = 8
 WHITE = 255
 
@@ -70,7 +71,7 @@ def patches(
         for name, output in run(pixels).items():
             for heap, values in zip(best[name], output[chosen[name]], strict=True):
                 peaks = _peaks(values, chains[name], sides[name], pixels.shape)
-                for activation, box in islice(peaks, ceil(PATCHES / len(pictures))):
+                for activation, box in islice(peaks, min(PATCHES, ceil(CANDIDATES / len(pictures)))):
                     if len(heap) < PATCHES or activation > heap[0].activation:
                         patch = Patch(activation, path, Box(*box * np.tile(zoom, 2)), _cut(pixels, box, sides[name]))
                         (heapq.heappush if len(heap) < PATCHES else heapq.heapreplace)(heap, patch)
