@@ -2,26 +2,44 @@
 
 from collections.abc import Collection, Iterator
 from pathlib import Path
+from xml.etree.ElementTree import Element
+
+from defusedxml import DefusedXmlException, ElementTree
 
 from vggnet.errors import VGGError
 from vggnet.images.discovery import is_image, select_images, walk
 
 MAX_LABEL_FILE_BYTES = 1_000_000_000
+SNIFFED_BYTES = 100_000
+"""How much of a file is searched for signs of its format."""
 
 RECIPE = "recipe.toml"
 """The file that marks a training run's folder."""
 RUN_RECORDS = CURVES, HISTORY, HELD_OUT = "curves.png", "history.csv", "held_out.txt"
 """The files of a run that would pass for an image, a table and a list of test images."""
+REPORT_PAGE = "report.html"
+"""The file that marks the folder of an evaluation's report."""
+REPORT_FILES = (
+    REPORT_PAGE,
+    "per_class.csv",
+    "roc.png",
+    "precision_recall.png",
+    "reliability.png",
+    "confusion.png",
+    "predicted_against_true.png",
+    "mistakes.png",
+)
 
 
 def data_files(folder: Path, suffix: str | None = None, *, skip: Collection[Path] = ()) -> Iterator[Path]:
-    """Yield what `walk` does, or only the files with this suffix, but none of a training run's records.
+    """Yield what `walk` does, or only the files with this suffix, but none of a report or of a training run's records.
 
     A run's folder may lie anywhere in a data folder, or be that folder, as after `vgg train . --out .`.
     """
     for path in walk(folder, skip):
         is_wanted = suffix is None or (path.suffix.lower() == suffix and path.is_file())
-        if is_wanted and not (path.name in RUN_RECORDS and is_run_folder(path.parent)):
+        is_report = path.name in REPORT_FILES and (path.parent / REPORT_PAGE).exists()
+        if is_wanted and not is_report and not (path.name in RUN_RECORDS and is_run_folder(path.parent)):
             yield path
 
 
@@ -63,6 +81,17 @@ def read_bytes(file: Path) -> bytes:
         return file.read_bytes()
     except OSError as error:
         raise VGGError(f"cannot read {file}: {error.strerror}") from error
+
+
+def read_xml(file: Path) -> Element:
+    """Return the root of an XML file, or raise `VGGError`. Entities are never expanded."""
+    content = read_bytes(file)
+    try:
+        return ElementTree.fromstring(content)
+    except DefusedXmlException as error:
+        raise VGGError("it declares XML entities, which are not expanded") from error
+    except (ElementTree.ParseError, LookupError, ValueError) as error:
+        raise VGGError(f"it is not well-formed XML ({error})") from error
 
 
 def read_text(file: Path) -> str:
