@@ -63,4 +63,4 @@ def dream(
         adam = partial(Adam, learning_rate=LEARNING_RATE)
         run = optimise(photo, levels, lambda size: loss, adam, parametrisation=Spectrum(), resize=with_detail)
         ((dreamt,),) = finish(subject, [run], steps)
-    return Shown({"image": pixels, "dream": dreamt}, lambda: picture(dreamt))
+    return Shown({"image": pixels, "dream": dreamt}, partial(picture, dreamt))

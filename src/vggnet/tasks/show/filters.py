@@ -1,6 +1,7 @@
 """A layer's weights."""
 
 from collections.abc import Sequence
+from functools import partial
 from math import isqrt, prod
 
 import numpy as np
@@ -38,7 +39,7 @@ def filters(
         captions = [subject.caption(conv.name, channel) for channel in chosen]
         heading = "{}: {:,} filters of {}x{}x{}".format(conv.name, *weight.shape)
         grids.append(_grid(weight[chosen], captions, heading, sees_image))
-    return Shown(arrays, lambda: sheet(grids))
+    return Shown(arrays, partial(sheet, grids))
 
 
 def _conv_of(subject: Subject, layer: str, convs: Sequence[Conv]) -> Conv:
@@ -48,10 +49,11 @@ def _conv_of(subject: Subject, layer: str, convs: Sequence[Conv]) -> Conv:
 
 def _grid(weight: Floats, captions: Sequence[str], heading: str, sees_image: bool) -> Grid:
     """Return a tile for each of the (filters, inputs, h, w): a patch of colour, or a mosaic of its kernels."""
+    columns = 4 if not sees_image else 8 if len(weight) <= 32 else 16
     if sees_image and weight.shape[1] == 3:
         peaks = np.abs(weight).max(axis=(1, 2, 3), keepdims=True)
         colours = 0.5 + weight / np.where(peaks, 2 * peaks, 1)
-        return Grid(list(colours.transpose(0, 2, 3, 1)), captions, heading, columns=16 if len(weight) > 32 else 8)
+        return Grid(list(colours.transpose(0, 2, 3, 1)), captions, heading, columns=columns)
     inputs = max(1, isqrt(MAX_TILE_WEIGHTS // prod(weight.shape[2:]))) ** 2
     if inputs < weight.shape[1]:
         weight, heading = weight[:, :inputs], f"{heading}, of which the first {inputs} inputs are drawn"
@@ -61,5 +63,5 @@ def _grid(weight: Floats, captions: Sequence[str], heading: str, sees_image: boo
         captions,
         heading,
         ColourScale("RdBu_r", -limit, limit),
-        columns=4,
+        columns=columns,
     )

@@ -39,7 +39,7 @@ def inversion(
     arrays = {"image": pixels} | {name: rebuilt[0] for name, rebuilt in zip(layers, results, strict=True)}
     captions = ["image", *(f"from {name}" for name in layers)]
     columns = len(arrays) if len(arrays) <= 4 else 3
-    return Shown(arrays, lambda: sheet([Grid(list(arrays.values()), captions, smooth=True, columns=columns)]))
+    return Shown(arrays, partial(sheet, [Grid(list(arrays.values()), captions, smooth=True, columns=columns)]))
 
 
 def _invert(net: NetworkBase, photo: Tensor, layer: str, steps: int, seed: int) -> Iterator[Iterate]:

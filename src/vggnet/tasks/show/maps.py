@@ -1,6 +1,7 @@
 """Feature maps: what an image becomes at each layer."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -31,7 +32,7 @@ def maps(
     count = COLUMNS * (ROWS_OF_ONE_LAYER if len(layers) == 1 else 1)
     grids = [_grid(subject, name, outputs[name], chosen[name] or strongest(outputs[name], count)) for name in layers]
     arrays = outputs if channels is None else {name: outputs[name][chosen[name]] for name in layers}
-    return Shown({"image": pixels, **arrays}, lambda: sheet(grids))
+    return Shown({"image": pixels, **arrays}, partial(sheet, grids))
 
 
 def strongest(output: Floats, count: int) -> list[int]:

@@ -3,6 +3,7 @@
 import heapq
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from math import ceil
 from typing import Any
@@ -85,7 +86,7 @@ def patches(
         tiles = [mosaic(own, WHITE) for own in arrays[name]]
         captions = [subject.caption(name, channel) for channel in chosen[name]]
         grids.append(Grid(tiles, captions, f"{name}: patches of {sides[name]} pixels", columns=4))
-    return Shown(arrays, lambda: sheet(grids), unreadable)
+    return Shown(arrays, partial(sheet, grids), unreadable)
 
 
 def _sees_everything(chain: Sequence[Layer]) -> bool:

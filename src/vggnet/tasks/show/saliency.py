@@ -1,6 +1,7 @@
 """Saliency: the pixels on which a class's score, or a channel, depends."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import batched
 from math import ceil
 
@@ -79,14 +80,14 @@ def saliency(
                 heat = [_heat(name, features, grad) for grad in _gradients(outputs, features, indices)]
                 maps[name] = _over_image(subject, heat_layer, np.stack(heat), pixels)
 
-    def draw_row(row: int, index: int) -> Grid:
+    def grid(row: int, index: int) -> Grid:
         tiles = [pixels, *(_tile(name, maps[name][row], pixels) for name in maps)]
         names = [CAPTIONS[name] + (f" at {heat_layer}" if name in HEAT_METHODS else "") for name in maps]
-        heading = subject.caption(target, index) if explains_class else f"{target}, channel {index}"
+        heading = f"class: {subject.caption(target, index)}" if explains_class else f"{target}, channel {index}"
         return Grid(tiles, ["image", *names], heading, smooth=True)
 
     arrays = {"image": pixels, "indices": np.array(indices), **maps}
-    return Shown(arrays, lambda: sheet([draw_row(row, index) for row, index in enumerate(indices)]))
+    return Shown(arrays, partial(sheet, [grid(row, index) for row, index in enumerate(indices)]))
 
 
 def _gradients(outputs: Tensor, x: Tensor, indices: Sequence[int]) -> Iterator[Tensor]:

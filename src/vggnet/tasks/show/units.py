@@ -62,7 +62,7 @@ def units(
             list(arrays[name]), captions, name, smooth=True, columns=8 if len(layers) > 1 or len(captions) > 8 else 4
         )
 
-    return Shown(arrays, lambda: sheet([grid(name) for name in layers]))
+    return Shown(arrays, partial(sheet, [grid(name) for name in layers]))
 
 
 def _ascend(
