@@ -153,10 +153,10 @@ def test_one_image_gives_patches_apart_and_a_dead_channel_gives_none():
 
 
 def test_the_inversion_of_relu3_3_is_the_photo(trunk):
-    arrays = vggnet.show("inversion", CAT, model=trunk, scale=48, steps=80).arrays
+    arrays = vggnet.show("inversion", CAT, model=trunk, scale=48).arrays
     photo, rebuilt = as_input(arrays["image"]), as_input(arrays["relu3_3"])
     assert relative_error(*(trunk.activations(x, "relu3_3")["relu3_3"] for x in (rebuilt, photo))) < 0.35
-    assert correlation(rebuilt.diff(dim=3), photo.diff(dim=3)) > 0.7
+    assert correlation(rebuilt, photo) > 0.7
 
 
 def test_a_dream_amplifies_the_layer_and_keeps_the_photo(trunk, tmp_path):
@@ -172,7 +172,7 @@ def test_a_dream_amplifies_the_layer_and_keeps_the_photo(trunk, tmp_path):
 def test_a_spectrum_stands_for_its_image_and_no_jitter_moves_nothing(shape):
     x, spectrum = torch.rand(shape) * 0.9 + 0.05, Spectrum()
     assert relative_error(spectrum.decode(spectrum.encode(x)), x) < 1e-5
-    assert relative_error(jitter(x, torch.Generator(), shift=0, zoom=0, degrees=0), x) < 1e-5
+    assert relative_error(jitter(x, torch.Generator(), shift=0), x) < 1e-5
 
 
 def hand_made(*head, **options):

@@ -18,7 +18,7 @@ from vggnet.tasks.show.result import Shown
 from vggnet.tasks.show.subject import Subject
 
 MAX_DEFAULT_SCALE = 512
-STEPS, OCTAVES, LEARNING_RATE = 60, 4, 0.012
+STEPS, OCTAVES, LEARNING_RATE = 60, 4, 0.015
 ROUGHNESS = 0.5
 
 

@@ -16,9 +16,10 @@ from vggnet.tasks.show.priors import Spectrum, glare, jitter, roughness
 from vggnet.tasks.show.result import Shown
 from vggnet.tasks.show.subject import Subject
 
-STEPS, LEARNING_RATE = 150, 0.015
-ROUGHNESS, GLARE, J = 0.1, 0.01, 0.25
-"""The weights of the priors, beside a squared error that is relative to the target."""
+STEPS, LEARNING_RATE = 150, 0.02
+ROUGHNESS, GLARE, JITTER = 0.02, 0.001, 0.25
+"""The priors' weights and the largest shift, for each pixel of the layer's stride. A coarser map leaves more open."""
+MIN_JITTER_STRIDE, MAX_STRIDE = 8, 16
 
 
 def inversion(
@@ -43,15 +44,16 @@ def inversion(
 
 
 def _invert(net: NetworkBase, photo: Tensor, layer: str, steps: int, seed: int) -> Iterator[Iterate]:
+    """Minimise the squared error of the layer's output, relative to the target, plus the priors."""
     target = net.activations(photo, layer)[layer]
     energy = float(target.square().mean()) or 1
+    stride = min(receptive_field(net.architecture.up_to(layer)).stride, MAX_STRIDE)
     generator = torch.Generator().manual_seed(seed)
-    shift = J * receptive_field(net.architecture.up_to(layer)).stride
 
     def loss(x: Tensor) -> Tensor:
-        moved = jitter(x, generator, shift=shift, zoom=0, degrees=0) if shift >= 1.5 else x
+        moved = jitter(x, generator, shift=JITTER * stride) if stride >= MIN_JITTER_STRIDE else x
         error = (net.activations(moved, layer)[layer] - target).square().mean() / energy
-        return error + (ROUGHNESS * roughness(x) + GLARE * glare(x)).sum()
+        return error + stride * (ROUGHNESS * roughness(x) + GLARE * glare(x)).sum()
 
     start = noisy_grey(photo.shape, generator, photo.device)
     level = Level((photo.shape[3], photo.shape[2]), steps)

@@ -40,7 +40,7 @@ class Spectrum(Parametrisation):
         """Do nothing, since any coefficients stand for an image."""
 
 
-def jitter(x: Tensor, generator: torch.Generator, *, shift: float, zoom: float, degrees: float) -> Tensor:
+def jitter(x: Tensor, generator: torch.Generator, *, shift: float, zoom: float = 0, degrees: float = 0) -> Tensor:
     """Return the images moved by up to `shift` pixels, enlarged or shrunk by up to `zoom`, and turned, at random."""
     height, width = x.shape[2:]
     dx, dy, growth, turn = torch.rand(4, generator=generator, device="cpu") * 2 - 1

@@ -20,7 +20,7 @@ from vggnet.tasks.show.result import Shown
 from vggnet.tasks.show.subject import Subject
 
 TRUNK_SIDE = 128
-STEPS, OCTAVES, LEARNING_RATE = 120, 3, 0.03
+STEPS, OCTAVES, LEARNING_RATE = 120, 3, 0.025
 ROUGHNESS, GLARE = 0.5, 0.05
 """The weights of the priors, relative to how far the excitation has risen. So they suit layers of any scale."""
 BATCH_PIXELS = 16 * 128 * 128
