@@ -43,9 +43,8 @@ def network(subject: Subject, layers: Collection[str], height: int, width: int, 
     It runs on the engine, unless a max pool's window is too wide for that, as a global one's can be.
     """
     model = subject.snapshot(layers)
-    chain = walk(
-        model.architecture.up_to(subject.deepest(layers)), Shape(model.architecture.in_channels, height, width)
-    )
+    shape = Shape(model.architecture.in_channels, height, width)
+    chain = walk(model.architecture.up_to(subject.deepest(layers)), shape)
     pools = (step for step in chain if isinstance(step.layer, MaxPool | GlobalMaxPool))
     if any(step.layer.window_on(step.input)[0] > MAX_POOL_KERNEL for step in pools):
         return Network.from_model(model).requires_grad_(False).to(device)

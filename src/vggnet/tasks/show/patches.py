@@ -51,7 +51,7 @@ def patches(
     classes: Classes | None = None,
     scale: int | None = None,
 ) -> Shown:
-    """Show each channel's best patches in the images or folders. Each is from another image, if there are enough."""
+    """Show each channel's best patches in the images or folders. Each is from another image, if there are many."""
     layers, channels = subject.targets(layer, channels, classes)
     chosen = {name: subject.channels(name, channels, CHANNELS) for name in layers or [subject.layer_at(0.8)]}
     pictures = list(images.expand_folders(images.several(image)))

@@ -83,17 +83,14 @@ class Subject:
         """Return a channel's number, or the name of its class."""
         return self.labels[channel].name if self.is_scores(layer) and channel < len(self.labels) else str(channel)
 
-    def scale_for(self, size: Size) -> int:
-        """Return the least shorter side at which an image of this size covers the model's input in training."""
-        _, height, width = self.architecture.input_shape
-        return covering_scale(size, (width, height), self.architecture.shorter_side)
-
     def read(self, picture: Picture, scale: int | None) -> tuple[Pixels, Size]:
         """Return the whole image with a shorter side of `scale`, or as large as in training, and its original size."""
         picture = images.rereadable(picture)
-        image, size = images.read_sized(picture, scale or self.architecture.shorter_side, pixel_range=self.pixel_range)
-        if scale is None and self.architecture.image_width:  # the scale then depends on the image's own shape
-            image = images.read(picture, self.scale_for(size), pixel_range=self.pixel_range)
+        _, height, width = self.architecture.input_shape
+        image, size = images.read_sized(picture, scale or min(height, width), pixel_range=self.pixel_range)
+        if scale is None and height != width:  # how far to rescale then depends on the image's own shape
+            scale = covering_scale(size, (width, height), min(height, width))
+            image = images.read(picture, scale, pixel_range=self.pixel_range)
         whole(image.size)  # refuses one that is too large or too thin
         return np.asarray(image), size
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from vggnet.datasets.labels import Classes
 from vggnet.images.boxes import Size
+from vggnet.images.geometry import rescaled_size
 from vggnet.nn.network import NetworkBase
 from vggnet.plots.tiles import Grid, sheet
 from vggnet.synthesis import Adam, Iterate, optimise
@@ -42,10 +43,10 @@ def units(
     counts = {name: 4 if name in head else 16 if len(layers) == 1 else 8 for name in layers}  # the head is slow
     chosen = {name: subject.channels(name, channels, counts[name]) for name in layers}
     _, height, width = subject.architecture.input_shape
+    full_side = subject.architecture.shorter_side
     jobs = []
     for name in layers:
-        side = scale or min(height, width, height if name in head else TRUNK_SIDE)
-        size = width * side // min(height, width), height * side // min(height, width)
+        size = rescaled_size((width, height), scale or (full_side if name in head else min(full_side, TRUNK_SIDE)))
         jobs += [(name, batch, size) for batch in batched(chosen[name], ceil(BATCH_PIXELS / prod(size)), strict=False)]
 
     with with_gradients(subject) as device:
@@ -58,9 +59,8 @@ def units(
 
     def grid(name: str) -> Grid:
         captions = [subject.caption(name, channel) for channel in chosen[name]]
-        return Grid(
-            list(arrays[name]), captions, name, smooth=True, columns=8 if len(layers) > 1 or len(captions) > 8 else 4
-        )
+        columns = 8 if len(layers) > 1 or len(captions) > 8 else 4
+        return Grid(list(arrays[name]), captions, name, smooth=True, columns=columns)
 
     return Shown(arrays, partial(sheet, [grid(name) for name in layers]))
 
