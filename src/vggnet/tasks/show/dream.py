@@ -42,7 +42,7 @@ def dream(
     generator = torch.Generator().manual_seed(seed)
 
     with with_gradients(subject) as device:
-        net, photo = network(subject, chosen, *pixels.shape[:2], device), to_tensor(subject, pixels, device)
+        net, photo = network(subject, chosen, pixels.shape[:2], device), to_tensor(subject, pixels, device)
 
         def strength(x: Tensor, name: str) -> Tensor:
             outputs = excitation(net, x, name)

@@ -37,13 +37,13 @@ def with_gradients(subject: Subject) -> Iterator[torch.device]:
         torch.set_num_threads(threads)
 
 
-def network(subject: Subject, layers: Collection[str], height: int, width: int, device: torch.device) -> NetworkBase:
-    """Return a module that gives these layers with gradients, for images of up to this size.
+def network(subject: Subject, layers: Collection[str], sides: Sequence[int], device: torch.device) -> NetworkBase:
+    """Return a module that gives these layers with gradients, for images of up to this height and width.
 
     It runs on the engine, unless a max pool's window is too wide for that, as a global one's can be.
     """
     model = subject.snapshot(layers)
-    shape = Shape(model.architecture.in_channels, height, width)
+    shape = Shape(model.architecture.in_channels, *sides)
     chain = walk(model.architecture.up_to(subject.deepest(layers)), shape)
     pools = (step for step in chain if isinstance(step.layer, MaxPool | GlobalMaxPool))
     if any(step.layer.window_on(step.input)[0] > MAX_POOL_KERNEL for step in pools):

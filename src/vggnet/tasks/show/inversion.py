@@ -33,9 +33,9 @@ def inversion(
     """Show the image, and beside it what gives the same output at each layer. Each starts from grey."""
     layers = layer or [subject.layer_at(0.6)]
     pixels, _ = subject.read(image, scale)
-    subject.check_fits(*pixels.shape[:2], layers)
+    subject.check_fits(pixels.shape[:2], layers)
     with with_gradients(subject) as device:
-        net, photo = network(subject, layers, *pixels.shape[:2], device), to_tensor(subject, pixels, device)
+        net, photo = network(subject, layers, pixels.shape[:2], device), to_tensor(subject, pixels, device)
         results = finish(subject, (_invert(net, photo, name, steps, seed) for name in layers), steps * len(layers))
     arrays = {"image": pixels} | {name: rebuilt[0] for name, rebuilt in zip(layers, results, strict=True)}
     captions = ["image", *(f"from {name}" for name in layers)]

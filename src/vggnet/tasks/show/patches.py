@@ -80,7 +80,8 @@ def patches(
         picture, cause = unreadable[0]
         raise VGGError(f"no image could be read ({path_or(picture, 'image 0')}: {cause})")
 
-    arrays, grids = {}, []
+    arrays: dict[str, NDArray[Any]] = {}
+    grids = []
     for name in chosen:
         arrays |= _arrays(name, best[name], sides[name])
         tiles = [mosaic(own, WHITE) for own in arrays[name]]

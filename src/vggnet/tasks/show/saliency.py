@@ -1,7 +1,7 @@
 """Saliency: the pixels on which a class's score, or a channel, depends."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import partial, reduce
 from itertools import batched
 from math import ceil
 
@@ -59,23 +59,21 @@ def saliency(
     if len(indices) > MAX_TARGETS:
         raise VGGError(f"a figure has room for the saliency of {MAX_TARGETS} classes or channels, not {len(indices)}")
     pixels, _ = subject.read(image, scale)
-    subject.check_fits(*pixels.shape[:2], [target])
+    subject.check_fits(pixels.shape[:2], [target])
 
     maps = {}
     with with_gradients(subject) as device:
-        net, x = network(subject, [target], *pixels.shape[:2], device), to_tensor(subject, pixels, device)
+        net, x = network(subject, [target], pixels.shape[:2], device), to_tensor(subject, pixels, device)
         features = net.activations(x, heat_layer)[heat_layer].requires_grad_()
         outputs = features if target == heat_layer else net.activations(features, target, after=heat_layer)[target]
         scores = subject.finite(outputs[0].mean((1, 2)).numpy(force=True))
         indices = indices or [int(scores[: len(subject.labels) if explains_class else None].argmax())]
         for name in methods:
             if name == "gradient":
-                maps[name] = _gradient_maps(net, x, target, indices).numpy(force=True)
+                maps[name] = _gradient_maps(net, x, target, indices)
             elif name == "smoothgrad":
                 copies = _noisy_copies(subject, x, steps, seed)
-                maps[name] = (sum(_gradient_maps(net, one, target, indices) for one in copies) / steps).numpy(
-                    force=True
-                )
+                maps[name] = reduce(np.add, (_gradient_maps(net, batch, target, indices) for batch in copies)) / steps
             else:
                 heat = [_heat(name, features, grad) for grad in _gradients(outputs, features, indices)]
                 maps[name] = _over_image(subject, heat_layer, np.stack(heat), pixels)
@@ -96,11 +94,11 @@ def _gradients(outputs: Tensor, x: Tensor, indices: Sequence[int]) -> Iterator[T
         yield torch.autograd.grad(outputs[:, index].mean((1, 2)).sum(), x, retain_graph=True)[0]
 
 
-def _gradient_maps(net: NetworkBase, x: Tensor, layer: str, indices: Sequence[int]) -> Tensor:
+def _gradient_maps(net: NetworkBase, x: Tensor, layer: str, indices: Sequence[int]) -> Floats:
     """Return (indices, H, W), summed over the batch: the largest magnitude of a pixel's colours (arXiv 1312.6034)."""
     x = x.detach().requires_grad_()
     gradients = _gradients(net.activations(x, layer)[layer], x, indices)
-    return torch.stack([grad.abs().amax(1).sum(0) for grad in gradients])
+    return torch.stack([grad.abs().amax(1).sum(0) for grad in gradients]).numpy(force=True)
 
 
 def _noisy_copies(subject: Subject, x: Tensor, count: int, seed: int) -> Iterator[Tensor]:

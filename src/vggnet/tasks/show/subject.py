@@ -94,9 +94,9 @@ class Subject:
         whole(image.size)  # refuses one that is too large or too thin
         return np.asarray(image), size
 
-    def check_fits(self, height: int, width: int, layers: Iterable[str]) -> None:
-        """Refuse an input that is too small for the layers."""
-        shape = Shape(self.architecture.in_channels, height, width)
+    def check_fits(self, sides: Sequence[int], layers: Iterable[str]) -> None:
+        """Refuse a height and width that are too small for the layers."""
+        shape = Shape(self.architecture.in_channels, *sides)
         try:
             self.architecture.check_input(shape, self.architecture.up_to(self.deepest(layers)))
         except VGGError as error:
@@ -107,7 +107,7 @@ class Subject:
         backend = task_backend_for(self.snapshot(layers), self.device, "float32")
 
         def run(pixels: Pixels) -> dict[str, Floats]:
-            self.check_fits(*pixels.shape[:2], layers)
+            self.check_fits(pixels.shape[:2], layers)
             outputs = backend.activations([pixels], layers, self.threads)
             return {layer: self.finite(outputs[layer][0]) for layer in layers}
 

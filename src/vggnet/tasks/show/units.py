@@ -50,7 +50,7 @@ def units(
         jobs += [(name, batch, size) for batch in batched(chosen[name], ceil(BATCH_PIXELS / prod(size)), strict=False)]
 
     with with_gradients(subject) as device:
-        net = network(subject, layers, *max(size[::-1] for *_, size in jobs), device)
+        net = network(subject, layers, max(size[::-1] for *_, size in jobs), device)
         results = finish(subject, (_ascend(net, *job, steps, seed, device) for job in jobs), steps * len(jobs))
     arrays = {
         name: np.concatenate([pixels for (own, *_), pixels in zip(jobs, results, strict=True) if own == name])
