@@ -85,7 +85,7 @@ def test_smoothgrad_is_the_mean_over_noisy_copies(net):
 @pytest.mark.parametrize("method, oracle", [("grad-cam", GradCAM), ("layer-cam", LayerCAM)])
 def test_heat_is_that_of_pytorch_grad_cam(method, oracle):
     net = random_net(**TINY).requires_grad_()
-    shown = vggnet.show("saliency", CAT, model=net, method=method, layer="relu3_2", classes=range(4), scale=64)
+    shown = vggnet.show("saliency", CAT, model=net, method=method, layer="relu3_2", classes=range(4), scale=67)
     with oracle(net, [net.relu3_2]) as cam:
         theirs = cam(as_input(shown.arrays["image"]).repeat(4, 1, 1, 1), list(map(ClassifierOutputTarget, range(4))))
     assert theirs.max() > 0.9

@@ -8,16 +8,16 @@ from math import ceil
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from vggnet import images
 from vggnet.datasets.labels import Classes
 from vggnet.errors import VGGError, check_choice
 from vggnet.images import Picture
-from vggnet.images.protocols import Pixels, whole
+from vggnet.images.protocols import Pixels
 from vggnet.nn.network import NetworkBase
 from vggnet.plots.tiles import Grid, coloured, sheet
-from vggnet.tasks.ensemble import View
-from vggnet.tasks.locate.heat import HEAT_METHODS, stitch, stretch_to_unit
+from vggnet.tasks.locate.heat import HEAT_METHODS, stretch_to_unit
 from vggnet.tasks.show.gradients import network, noise, to_tensor, with_gradients
 from vggnet.tasks.show.result import Shown
 from vggnet.tasks.show.subject import Subject
@@ -76,7 +76,7 @@ def saliency(
                 maps[name] = reduce(np.add, (_gradient_maps(net, batch, target, indices) for batch in copies)) / steps
             else:
                 heat = [_heat(name, features, grad) for grad in _gradients(outputs, features, indices)]
-                maps[name] = _over_image(subject, heat_layer, np.stack(heat), pixels)
+                maps[name] = _over_image(np.stack(heat), pixels.shape[:2])
 
     def grid(row: int, index: int) -> Grid:
         tiles = [pixels, *(_tile(name, maps[name][row], pixels) for name in maps)]
@@ -115,11 +115,10 @@ def _heat(method: str, features: Tensor, gradient: Tensor) -> Floats:
     return HEAT_METHODS[method](*flat).clip(min=0).reshape(features.shape[2:])
 
 
-def _over_image(subject: Subject, layer: str, heat: Floats, pixels: Pixels) -> Floats:
-    """Return a layer's (K, h, w) heat at each pixel, from 0 to 1, as `Locator.heat` does."""
-    size = pixels.shape[1], pixels.shape[0]
-    (frame,) = whole(size)
-    return stretch_to_unit(stitch(subject.architecture, layer, [View(frame, heat)], size)).astype(np.float32)
+def _over_image(heat: Floats, sides: Sequence[int]) -> Floats:
+    """Return a layer's (K, h, w) heat stretched over the image, as in Grad-CAM's paper, and from 0 to 1."""
+    stretched = functional.interpolate(torch.from_numpy(heat)[None].double(), sides, mode="bilinear")[0]
+    return stretch_to_unit(stretched.numpy()).astype(np.float32)
 
 
 def _tile(method: str, values: Floats, pixels: Pixels) -> Pixels:
