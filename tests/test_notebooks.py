@@ -68,7 +68,8 @@ def test_descriptions_are_tables_with_the_printed_figures():
 
 
 def test_the_tutorial_shows_every_figure_in_a_fresh_kernel(tmp_path, monkeypatch):
-    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    for folder in ("TMPDIR", "IPYTHONDIR", "JUPYTER_DATA_DIR"):  # none of the user's own settings
+        monkeypatch.setenv(folder, str(tmp_path))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     notebook = nbformat.read(ROOT / "examples" / "tutorial.ipynb", as_version=4)
     NotebookClient(notebook, timeout=300, resources={"metadata": {"path": ROOT / "examples"}}).execute()
