@@ -98,12 +98,13 @@ def _listed(what: str, values: Any) -> list[Any] | None:
     """Return one value or several as a list without repeats."""
     if values is None:
         return None
-    values = values.tolist() if hasattr(values, "tolist") else values  # as from an array's argmax or a tensor's topk
+    if hasattr(values, "reshape"):  # as from an array's argmax or a tensor's topk
+        values = values.reshape(-1).tolist()
     several = values if isinstance(values, Iterable) and not isinstance(values, str) else [values]
     listed = list(islice(several, MAX_CHANNELS + 1))
     if not 0 < len(listed) <= MAX_CHANNELS:
         raise VGGError(f"give from 1 to {MAX_CHANNELS:,} {what}, or leave the option out")
-    return list(dict.fromkeys(listed))
+    return [value for place, value in enumerate(listed) if value not in listed[:place]]
 
 
 def _check_options(view: str, function: Callable[..., Shown], options: dict[str, Any]) -> None:
