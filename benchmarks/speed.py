@@ -15,6 +15,7 @@ PARTS = (
     "calls",
     "show",
     "gradients",
+    "loss_options",
     "models",
     "precisions",
     "inference",
