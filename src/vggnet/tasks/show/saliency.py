@@ -73,7 +73,8 @@ def saliency(
                 maps[name] = _gradient_maps(net, x, target, indices)
             elif name == "smoothgrad":
                 copies = _noisy_copies(subject, x, steps, seed)
-                maps[name] = reduce(np.add, (_gradient_maps(net, batch, target, indices) for batch in copies)) / steps
+                maps[name] = reduce(np.add, (_gradient_maps(net, batch, target, indices) for batch in copies))
+                maps[name] /= steps
             else:
                 heat = [_heat(name, features, grad) for grad in _gradients(outputs, features, indices)]
                 maps[name] = _over_image(np.stack(heat), pixels.shape[:2])
