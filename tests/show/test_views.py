@@ -63,7 +63,9 @@ def test_maps_are_each_blocks_output_and_the_strongest_are_drawn(net):
     assert np.array_equal(shown.figure.axes[0].images[-6].get_array(), shown.arrays["relu5_2"][strongest[0]])
 
 
-@pytest.mark.parametrize("layer, target", [("fc8", {"classes": ["dog", 1]}), ("relu3_1", {"channels": torch.tensor([[3, 1]])})])
+@pytest.mark.parametrize(
+    "layer, target", [("fc8", {"classes": ["dog", 1]}), ("relu3_1", {"channels": torch.tensor([[3, 1]])})]
+)
 def test_the_gradient_is_autograds(net, layer, target):
     shown = vggnet.show("saliency", CAT, model=net, method="gradient", layer="relu3_1", **target)
     x = rescaled(CAT, 32)[None].double().requires_grad_()
