@@ -1,4 +1,4 @@
-"""Brings arrays and images of any depth to 8 bits a channel, and decides which stored values are black and white."""
+"""Brings arrays and images of any depth to 8 or 16 bits, and decides which stored values are black and white."""
 
 from math import isfinite
 from numbers import Real
@@ -45,6 +45,16 @@ def checked_range(value: Any) -> PixelRange:
 
 def from_array(array: NDArray[Any], pixel_range: PixelRange | None) -> Image.Image:
     """Return an L, RGB or RGBA image of (H, W) or (H, W, C) values."""
+    _check_array(array)
+    if array.dtype == bool:
+        array = _scale(array, (0, 1), np.uint8)
+    if array.dtype == np.uint8:
+        return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
+    samples = from_channels(array)
+    return _from_samples(samples, _choose_range(samples, pixel_range))
+
+
+def _check_array(array: NDArray[Any]) -> None:
     if array.ndim == 3 and array.shape[0] in _CHANNELS and array.shape[2] not in _CHANNELS:
         raise PictureError(f"an array of shape {array.shape} looks channel-first; pass array.transpose(1, 2, 0)")
     if array.ndim != 2 and not (array.ndim == 3 and array.shape[2] in _CHANNELS):
@@ -52,12 +62,6 @@ def from_array(array: NDArray[Any], pixel_range: PixelRange | None) -> Image.Ima
     check_size((array.shape[1], array.shape[0]))
     if array.dtype.kind not in "buif":
         raise PictureError(f"an array of {array.dtype} does not hold pixels; use integers, floats or bool")
-    if array.dtype == bool:
-        array = _to_bytes(array, (0, 1))
-    if array.dtype == np.uint8:
-        return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
-    samples = from_channels(array)
-    return _from_samples(samples, _choose_range(samples, pixel_range))
 
 
 def to_eight_bits(image: Image.Image, pixel_range: PixelRange | None) -> Image.Image:
@@ -76,6 +80,25 @@ def to_eight_bits(image: Image.Image, pixel_range: PixelRange | None) -> Image.I
     return image if image.mode == mode else image.convert(mode)
 
 
+def to_sixteen_bits(source: Image.Image | NDArray[Any], pixel_range: PixelRange | None) -> NDArray[np.uint16] | None:
+    """Decode an image into (H, W) grey or (H, W, C) values with straight alpha, or None if 8 bits hold all it has."""
+    if isinstance(source, np.ndarray):
+        _check_array(source)
+        if source.dtype in (bool, np.uint8):
+            return None
+        channels = from_channels(source)
+        return _scale_samples(channels, _choose_range(channels, pixel_range), np.uint16)
+    if (samples := decode(source)) is None:
+        return None
+    pixel_range = _image_range(source, samples, pixel_range)
+    if samples.truncated and pixel_range == (0, samples.pillow_white):
+        return None
+    values = _scale_samples(samples, pixel_range, np.uint16)
+    if samples.premultiplied:
+        values[..., :3] = _scale(values[..., :3] / np.maximum(values[..., 3:], 1, dtype=np.float32), (0, 1), np.uint16)
+    return values
+
+
 def _image_range(image: Image.Image, samples: Samples, pixel_range: PixelRange | None) -> PixelRange:
     """Return `_choose_range`, except where Pillow's format or mode settles the range."""
     if image.format == "HEIF":  # its decoder has scaled the stated depth to 16 bits
@@ -89,16 +112,20 @@ def _image_range(image: Image.Image, samples: Samples, pixel_range: PixelRange |
 
 def _from_samples(samples: Samples, pixel_range: PixelRange) -> Image.Image:
     """Return an 8-bit image of the samples, with straight alpha if they have any."""
+    image = Image.fromarray(_scale_samples(samples, pixel_range, np.uint8))
+    return Image.frombytes("RGBa", image.size, image.tobytes()).convert("RGBA") if samples.premultiplied else image
+
+
+def _scale_samples[T: (np.uint8, np.uint16)](samples: Samples, pixel_range: PixelRange, dtype: type[T]) -> NDArray[T]:
+    """Return the samples on the full scale of `dtype`, with any alpha as the last channel."""
     if samples.truncated:
         raise PictureError("only its top 8 bits can be decoded, too few for this range: convert it to a 16-bit PNG")
-    pixels = _to_bytes(samples.values, pixel_range)
+    pixels = _scale(samples.values, pixel_range, dtype)
     if samples.inverted:
-        pixels = 255 - pixels
+        pixels = ~pixels
     if samples.alpha is None:
-        return Image.fromarray(pixels)
-    alpha = _to_bytes(samples.alpha, (0, _opaque_value(samples.alpha, pixel_range[1])))
-    image = Image.fromarray(np.dstack([pixels, alpha]))
-    return Image.frombytes("RGBa", image.size, image.tobytes()).convert("RGBA") if samples.premultiplied else image
+        return pixels
+    return np.dstack([pixels, _scale(samples.alpha, (0, _opaque_value(samples.alpha, pixel_range[1])), dtype)])
 
 
 def _opaque_value(alpha: NDArray[Any], white: float) -> float:
@@ -113,12 +140,12 @@ def _opaque_value(alpha: NDArray[Any], white: float) -> float:
     return highest if highest in FULL_SCALES else MAX_UINT16
 
 
-def _to_bytes(values: NDArray[Any], pixel_range: PixelRange) -> NDArray[np.uint8]:
-    """Scale the range to 0-255, clip and round."""
-    black, white = pixel_range
+def _scale[T: (np.uint8, np.uint16)](values: NDArray[Any], pixel_range: PixelRange, dtype: type[T]) -> NDArray[T]:
+    """Scale the range to all that `dtype` holds, clip and round."""
+    (black, white), top = pixel_range, np.iinfo(dtype).max
     above_black = np.subtract(values, black, dtype=float) if black else values
-    scaled: NDArray[np.float32] = np.multiply(above_black, 255 / (white - black), dtype=np.float32)
-    return scaled.clip(0, 255, out=scaled).round(out=scaled).astype(np.uint8)
+    scaled: NDArray[np.float32] = np.multiply(above_black, top / (white - black), dtype=np.float32)
+    return scaled.clip(0, top, out=scaled).round(out=scaled).astype(dtype)
 
 
 def _choose_range(samples: Samples, requested: PixelRange | None) -> PixelRange:

@@ -4,7 +4,8 @@ import io
 import os
 import threading
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any
@@ -102,6 +103,25 @@ def read_sized(picture: Picture, shorter_side: int | None = None, *, pixel_range
     """Return what `read` does, and the upright original's width and height."""
     if pixel_range is not None:
         pixel_range = checked_range(pixel_range)
+    with opened(picture) as (source, owned):
+        image = from_array(source, pixel_range) if isinstance(source, np.ndarray) else source
+        return _convert(image, shorter_side, pixel_range, owned=owned)
+
+
+def read_named(
+    picture: Picture, shorter_side: int | None = None, *, pixel_range: PixelRange | None = None
+) -> Image.Image:
+    """Return what `read` does, with a file's name in any error."""
+    with naming(picture):
+        return read(picture, shorter_side, pixel_range=pixel_range)
+
+
+@contextmanager
+def opened(picture: Picture) -> Iterator[tuple[Image.Image | np.ndarray, bool]]:
+    """Yield a picture as an image to decode, or as its array, and whether that may be changed.
+
+    Whatever goes wrong in the block raises `PictureError`.
+    """
     picture = rereadable(picture)
     try:
         if isinstance(picture, str | os.PathLike | Bytes):
@@ -112,26 +132,28 @@ def read_sized(picture: Picture, shorter_side: int | None = None, *, pixel_range
             ):
                 if not file.peek(1):
                     raise PictureError("the file is empty")
-                return _convert(open_image(file), shorter_side, pixel_range, owned=True)
-        if isinstance(picture, Image.Image):
-            return _read_pil(picture, shorter_side, pixel_range)
-        if isinstance(picture, np.ndarray):
-            return _convert(from_array(picture, pixel_range), shorter_side, pixel_range=None)
+                yield open_image(file), True
+        elif isinstance(picture, Image.Image):
+            with _IMAGE_LOCKS[id(picture) % len(_IMAGE_LOCKS)]:
+                image = _reopened(picture)
+                yield image, image is not picture
+        elif isinstance(picture, np.ndarray):
+            yield picture, False
+        else:
+            raise PictureError(
+                f"expected a path, bytes, an open file, a PIL image or a NumPy array, not {type(picture).__name__}"
+            )
     except VGGError:
         raise
     except Exception as error:  # decoders raise nearly every built-in type on damaged files
         raise PictureError(_cause(error)) from error
-    raise PictureError(
-        f"expected a path, bytes, an open file, a PIL image or a NumPy array, not {type(picture).__name__}"
-    )
 
 
-def read_named(
-    picture: Picture, shorter_side: int | None = None, *, pixel_range: PixelRange | None = None
-) -> Image.Image:
-    """Return what `read` does, with a file's name in any error."""
+@contextmanager
+def naming(picture: Picture) -> Iterator[None]:
+    """Put a file's name in front of any `PictureError`."""
     try:
-        return read(picture, shorter_side, pixel_range=pixel_range)
+        yield
     except PictureError as error:
         if isinstance(picture, str | os.PathLike):
             raise type(error)(f"{picture}: {error}") from error
@@ -209,15 +231,14 @@ def _scale_transparent_colour(png: ImageFile.ImageFile) -> None:
             png.info["transparency"] = tuple(channel >> 8 for channel in colour)
 
 
-def _read_pil(image: Image.Image, shorter_side: int | None, pixel_range: PixelRange | None) -> Loaded:
-    """Read a caller's PIL image, from its file if that gives the same pixels as reading the path."""
-    with _IMAGE_LOCKS[id(image) % len(_IMAGE_LOCKS)]:
-        if isinstance(image, ImageFile.ImageFile) and image.tile:  # not loaded yet
-            if image.fp is None and image.format != "AVIF":  # which keeps its file in memory
-                raise PictureError("the image was closed before its pixels were loaded")
-            if image.fp and _can_reopen(image):
-                return _convert(open_image(image.fp, image.info, image.tell()), shorter_side, pixel_range, owned=True)
-        return _convert(image, shorter_side, pixel_range)
+def _reopened(image: Image.Image) -> Image.Image:
+    """Return a caller's PIL image, opened again from its file if that gives the same pixels as reading the path."""
+    if isinstance(image, ImageFile.ImageFile) and image.tile:  # not loaded yet
+        if image.fp is None and image.format != "AVIF":  # which keeps its file in memory
+            raise PictureError("the image was closed before its pixels were loaded")
+        if image.fp and _can_reopen(image):
+            return open_image(image.fp, image.info, image.tell())
+    return image
 
 
 def _can_reopen(image: ImageFile.ImageFile) -> bool:
@@ -226,9 +247,7 @@ def _can_reopen(image: ImageFile.ImageFile) -> bool:
     return image.format in _REOPENED_FORMATS and not is_reduced and (image.tell() == 0 or image.format == "TIFF")
 
 
-def _convert(
-    image: Image.Image, shorter_side: int | None, pixel_range: PixelRange | None, *, owned: bool = False
-) -> Loaded:
+def _convert(image: Image.Image, shorter_side: int | None, pixel_range: PixelRange | None, *, owned: bool) -> Loaded:
     """Decode, convert, turn and rescale an image. One that is not `owned` gets loaded, but is never changed."""
     check_size(original := image.size)
     size = image.size if shorter_side is None else rescaled_size(image.size, shorter_side)
@@ -239,8 +258,8 @@ def _convert(
         result = to_eight_bits(image, pixel_range).resize(size, Image.Resampling.BILINEAR, draft[1] if draft else None)
     else:
         result = to_eight_bits(image, pixel_range)
-    result = _to_srgb(result, image.info.get("icc_profile"))
-    if (turn := _upright_transpose(image)) is not None:
+    result = _on_white(*to_srgb(result, image.info.get("icc_profile")))
+    if (turn := upright_transpose(image)) is not None:
         result = result.transpose(turn)
     if shorter_side is not None:
         result = rescale(result, shorter_side)
@@ -250,7 +269,7 @@ def _convert(
     return result, original[::-1] if turn in _SIDEWAYS else original
 
 
-def _upright_transpose(image: Image.Image) -> Image.Transpose | None:
+def upright_transpose(image: Image.Image) -> Image.Transpose | None:
     """Return the turn that a loaded image still needs. The TIFF and HEIF decoders make theirs and reset the tag."""
     # Not ImageOps.exif_transpose: it writes the EXIF block back, which fails on many damaged ones.
     try:
@@ -259,15 +278,19 @@ def _upright_transpose(image: Image.Image) -> Image.Transpose | None:
         return None
 
 
-def _to_srgb(image: Image.Image, profile: object) -> Image.Image:
-    """Return an 8-bit image as sRGB on white, in mode RGB. `profile` is whatever its file held as an ICC profile."""
+def to_srgb(image: Image.Image, profile: object) -> tuple[Image.Image, Image.Image | None]:
+    """Return an 8-bit image as sRGB in mode RGB, and any alpha. `profile` is what its file held as an ICC profile."""
     alpha = None
     if image.mode in ("LA", "RGBA"):
         image, alpha = image.convert(image.mode[:-1]), image.getchannel("A")
-    if isinstance(profile, bytes) and (transform := _srgb_transform(profile, image.mode)):
+    if isinstance(profile, bytes) and (transform := srgb_transform(profile, image.mode)):
         image = transform(image)
     elif image.mode != "RGB":
         image = image.convert("RGB")
+    return image, alpha
+
+
+def _on_white(image: Image.Image, alpha: Image.Image | None) -> Image.Image:
     if alpha is None:
         return image
     background = Image.new("RGB", image.size, "white")
@@ -276,7 +299,7 @@ def _to_srgb(image: Image.Image, profile: object) -> Image.Image:
 
 
 @lru_cache(maxsize=32)
-def _srgb_transform(profile: bytes, mode: str) -> Callable[[Image.Image], Image.Image] | None:
+def srgb_transform(profile: bytes, mode: str) -> Callable[[Image.Image], Image.Image] | None:
     """Return the conversion to sRGB, or None if the profile is sRGB already, is broken, or is for another mode."""
     from PIL import ImageCms
 
