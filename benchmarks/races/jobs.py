@@ -31,7 +31,7 @@ def _prepare(work):
     from peers.runtimes import Runtimes
 
     import vggnet
-    from vggnet.style.transfer import schedule
+    from vggnet.style.sizes import schedule
 
     (work / "vgg16").mkdir(exist_ok=True)
     stem = Runtimes(networks.twin(vggnet.load("vgg16"), "vgg16"), work / "vgg16").for_ncnn()

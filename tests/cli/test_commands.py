@@ -13,7 +13,7 @@ from support import CAT, random_net, vgg
 
 import vggnet
 from vggnet import cli
-from vggnet.style.optimisation import Canvas
+from vggnet.style.lbfgs import LBFGS
 from vggnet.training.loop import defer_interrupts
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs SIGHUP")
@@ -91,7 +91,7 @@ class TestSignals:
 
     @pytest.mark.parametrize(("name", "expected"), [("SIGTERM", 143), ("SIGHUP", 129)])
     def test_stylize_keeps_its_image_even_if_the_signal_comes_again(self, stylize, monkeypatch, name, expected):
-        self.signal_in(monkeypatch, Canvas, "step", signal.Signals[name], call=2)
+        self.signal_in(monkeypatch, LBFGS, "step", signal.Signals[name], call=2)
         self.signal_in(monkeypatch, Image.Image, "save", signal.Signals[name])
         assert stylize() == (expected, "", "vgg: stopped early: out.png has the image so far\n")
         assert Image.open("out.png").size == (64, 43)
@@ -104,7 +104,7 @@ class TestSignals:
 
     def test_an_ignored_signal_stays_ignored(self, stylize, monkeypatch):
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
-        self.signal_in(monkeypatch, Canvas, "step", signal.SIGHUP)
+        self.signal_in(monkeypatch, LBFGS, "step", signal.SIGHUP)
         assert stylize() == (0, "out.png: 64x43\n", "")
 
     def test_no_draft_is_left(self, command, monkeypatch):

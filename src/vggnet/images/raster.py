@@ -39,6 +39,10 @@ class Raster:
     def white(self) -> int:
         return int(np.iinfo(self.values.dtype).max)
 
+    @property
+    def has_alpha(self) -> bool:
+        return bool(self.values.shape[2] == 4)
+
     def bands(self) -> Iterator[slice]:
         """Yield ranges of rows that are small enough to hold as floats."""
         width, height = self.size
@@ -59,9 +63,13 @@ class Raster:
         values = self.to_bits(8).values
         if self._is_not_srgb:  # from all 16 bits, since 8 would band in a wide or linear space
             for rows in self.bands():
-                colours = self.values[rows, :, :3] / np.float32(self.white)
-                values[rows, :, :3] = np.rint(255 * _convert_colours(colours, self.profile, None))
+                values[rows, :, :3] = np.rint(255 * self.srgb_colours(rows))
         return Image.fromarray(values)
+
+    def srgb_colours(self, rows: slice) -> NDArray[np.float32]:
+        """Return some rows' colours as sRGB in [0, 1]."""
+        colours = self.values[rows, :, :3] / np.float32(self.white)
+        return _convert_colours(colours, self.profile, None) if self._is_not_srgb else colours
 
     def from_srgb(self, colours: NDArray[np.float32]) -> NDArray[np.float32]:
         """Return (H, W, 3) sRGB colours in [0, 1] in this image's colour space."""
@@ -84,7 +92,7 @@ class Raster:
         values = np.empty((size[1], size[0], self.values.shape[2]), np.uint16)
         opacity: Any = 1
         coverage: Any = 1
-        if values.shape[2] == 4:
+        if self.has_alpha:
             opacity = self.values[..., 3].astype(np.float32)
             coverage = resized(opacity).clip(1e-3)
             values[..., 3] = np.rint(coverage.clip(0, self.white))
@@ -109,7 +117,7 @@ def read_raster(picture: Picture, *, pixel_range: PixelRange | None = None) -> R
         if values.shape[2] < 3:
             values = values[..., [0, 0, 0, 1][: values.shape[2] + 2]]
         raster = Raster(values, profile)
-        is_opaque = values.shape[2] == 4 and values[..., 3].min() == raster.white
+        is_opaque = raster.has_alpha and values[..., 3].min() == raster.white
         return Raster(values[..., :3], profile) if is_opaque else raster
 
 
@@ -159,11 +167,11 @@ def _convert_colours(colours: NDArray[np.float32], source: bytes | None, target:
     return np.clip(converted, 0, 1, out=converted)
 
 
-def check_format(path: Path, size: tuple[int, int], bits: int | None = None) -> None:
-    """Refuse a file name whose format cannot hold such an image."""
+def check_format(path: Path, side: int, bits: int | None = None) -> None:
+    """Refuse a file name whose format cannot hold an image with this longer side and depth."""
     check_suffix(path, *SUFFIXES)
     suffix = path.suffix.lower()
-    if max(size) > (max_side := MAX_SIDES.get(suffix, max(size))):
+    if side > (max_side := MAX_SIDES.get(suffix, side)):
         raise VGGError(f"{path} cannot be more than {max_side:,} pixels a side: write PNG or TIFF")
     if bits not in (None, 8, 16):
         raise VGGError(f"an image has 8 or 16 bits a channel, not {bits!r}")
@@ -186,7 +194,7 @@ def write_tiff(raster: Raster, path: Path) -> None:
         raster.values,
         photometric="rgb",
         planarconfig="contig",
-        extrasample="unassalpha" if raster.values.shape[2] == 4 else None,
+        extrasample="unassalpha" if raster.has_alpha else None,
         iccprofile=raster.profile or cms_profile("srgb"),
         resolution=(PRINT_DPI, PRINT_DPI),
         resolutionunit="inch",

@@ -1,12 +1,19 @@
-"""Style transfer from images to an image: the schedule of sizes, and the loop over sizes and steps."""
+"""One style transfer or texture synthesis: its options, its estimate, its run and its result."""
 
-from collections.abc import Callable, Sequence
+import os
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from math import ceil, log2, prod, sqrt
-from numbers import Real
+from itertools import pairwise
+from math import prod, sqrt
+from numbers import Integral, Real
+from pathlib import Path
+from typing import NamedTuple, TypedDict, Unpack
 
 import numpy as np
+import psutil
 import torch
 from PIL import Image, ImageStat
 from torch import Tensor, nn
@@ -15,22 +22,30 @@ from vggnet import images
 from vggnet.errors import VGGError
 from vggnet.images import Picture, PixelRange
 from vggnet.images.boxes import Size
-from vggnet.images.geometry import check_size
-from vggnet.nn.devices import find_device, refusing_oom
+from vggnet.images.raster import JPEG, TIFF, Raster, check_format, read_raster, write_image, write_tiff
+from vggnet.nn.devices import find_device, half_of_free, refusing_oom
 from vggnet.nn.factory import load
+from vggnet.nn.losses.base import Features
 from vggnet.nn.network import NetworkBase
-from vggnet.style.optimisation import Canvas, StyleLoss
+from vggnet.style import pictures
+from vggnet.style.lbfgs import LBFGS, box_blur, history_for
+from vggnet.style.objective import Smoothed, StyleLoss
+from vggnet.style.sizes import DEFAULT_SIDE, MIN_SIDE, levels_after, scaled, schedule, style_size
+from vggnet.synthesis import Iterate, Level, Loss, optimise, resize
 from vggnet.tasks.members import choose_pixel_range
+from vggnet.utils.files import check_writable
 from vggnet.weights import Source
 
-DEFAULT_SIDE, DEFAULT_STEPS = 512, 70
-FIRST_SIDE = 128
-"""The longer side at which the optimisation starts."""
-MIN_SIDE = 32
-MIN_STEPS = 12
 MIN_FACTOR, MAX_OPTION = 0.0001, 100_000
 MAX_UNTILED_PIXELS, PRINT_MEMORY = 2048 * 2048, 1.2e9
 """Above this size the optimiser's own state is large, and tiles of more than these bytes would save little time."""
+SHARPENING = 0.5
+TRIAL_STEPS = 3
+CPU_TRIAL_PIXELS, GPU_TRIAL_PIXELS = 200_000, 1_000_000
+"""From about this size up, a step's time is in proportion to the area."""
+WORKING_COPIES = 7
+"""What a step holds beside activations and history, in images: the pixels, gradients, photo and content features."""
+LESS_MEMORY = "use a smaller size or memory budget"
 
 
 @dataclass(frozen=True)
@@ -46,6 +61,16 @@ class Step:
     """Returns the image as it is at the time of that call."""
 
 
+class Estimate(NamedTuple):
+    """About what a run will take."""
+
+    seconds: float
+    memory: int
+    """The most bytes that the process will hold on the device."""
+    available: int
+    """The bytes that it can have there."""
+
+
 class Interrupted(KeyboardInterrupt):
     """Ctrl-C during `stylize`. `picture` is the image so far, enlarged to the final size."""
 
@@ -53,142 +78,222 @@ class Interrupted(KeyboardInterrupt):
         self.picture = picture
 
 
-@torch.inference_mode(False)
-@refusing_oom("use a smaller size or memory budget")
+class Options(TypedDict, total=False):
+    """The keywords of `StyleTransfer`."""
+
+    size: int | None
+    strength: float
+    style_scale: float
+    blend: Sequence[float] | None
+    keep_colours: bool
+    mask: Picture | None
+    init: Picture | None
+    seed: int
+    steps: int | None
+    model: Source | nn.Module
+    convention: str | None
+    memory: float | None
+    device: str
+    pixel_range: PixelRange | None
+
+
 def stylize(
-    content: Picture,
+    content: Picture | None,
     style: Picture | Sequence[Picture],
     *,
-    size: int = DEFAULT_SIDE,
-    strength: float = 1.0,
-    style_scale: float = 1.0,
-    blend: Sequence[float] | None = None,
-    keep_colours: bool = False,
-    steps: int | None = None,
-    model: Source | nn.Module = "vgg16",
-    convention: str | None = None,
-    memory: float | None = None,
-    device: str = "cpu",
-    pixel_range: PixelRange | None = None,
     on_step: Callable[[Step], object] = lambda step: None,
+    **options: Unpack[Options],
 ) -> Image.Image:
-    """Return the `content` image in the style of `style`, with a longer side of `size`.
+    """Return the `content` image in the style of `style`, or with None for the content a new sample of its texture.
 
-    `strength` weighs the style against the content, and `style_scale` sizes its strokes. Several styles are mixed in
-    the proportions of `blend`. `keep_colours` transfers only the brightness (Gatys et al., arXiv 1606.05897). `steps`
-    are those at the last size; smaller sizes take more. `memory` is the budget for activations, in bytes.
+    The options are those of `vggnet.style.StyleTransfer`. The result is RGBA if the content has transparency.
 
     >>> steps = []
     >>> image = stylize("examples/cat.jpg", "examples/cat.jpg", size=48, steps=2, on_step=steps.append)
     >>> image.size, [step.done for step in steps]
     ((48, 32), [0.5, 1.0])
     """
-    _check_range(1, size=size, steps=1 if steps is None else steps)
-    _check_range(MIN_FACTOR, strength=strength, style_scale=style_scale)
-    to_tensor = partial(_to_tensor, device=find_device(device))
-    if not isinstance(model, NetworkBase):
-        model, convention = load(model, head=False, convention=convention), None
-    images.check_channels(model.architecture)
-    read = partial(images.read_named, pixel_range=choose_pixel_range(model, pixel_range))
-    photo = content_image = read(content)
-    style_images = [read(picture) for picture in images.several(style)]
-    if keep_colours or model.architecture.in_channels == 1:  # a grey model has no say in colours
-        content_image = photo.convert("L")
-        style_images = [_match_brightness(image, content_image) for image in style_images]
-    levels = schedule(photo.size, size, steps)
-    (first_size, _), (final_size, _) = levels[0], levels[-1]
-    for image in style_images:
-        style_size(image.size, final_size, style_scale)  # refuses now what would be too large at the end
-
-    def styles_at(canvas_size: Size) -> list[Tensor]:
-        return [to_tensor(image, style_size(image.size, canvas_size, style_scale)) for image in style_images]
-
-    def current_image() -> Image.Image:
-        return _to_image(pixels, photo)
-
-    pixels = to_tensor(content_image, first_size)
-    if memory is None and pixels.is_cpu and prod(final_size) > MAX_UNTILED_PIXELS:
-        memory = PRINT_MEMORY
-    loss = StyleLoss(strength, model=model, convention=convention, memory=memory)
-    loss.balance(pixels, styles_at(first_size), blend)
-    total_work = sum(prod(level_size) * level_steps for level_size, level_steps in levels)
-    work = 0
-    try:
-        for level_size, level_steps in levels:
-            target = loss.encode_content(to_tensor(content_image, level_size))
-            loss_fn = partial(loss, target=target, style=loss.encode_style(*styles_at(level_size), weights=blend))
-            canvas = Canvas(pixels, level_size, level_steps)
-            pixels = canvas.pixels
-            for _ in range(level_steps):
-                value = canvas.step(loss_fn)
-                work += prod(level_size)
-                on_step(Step(level_size, work / total_work, value, current_image))
-            del target, loss_fn, canvas  # before the next, larger ones are made
-        return current_image()
-    except KeyboardInterrupt:
-        if not work:
-            raise
-        raise Interrupted(current_image().resize(final_size, Image.Resampling.BICUBIC)) from None
+    transfer = StyleTransfer(content, style, **options)
+    transfer.run(on_step)
+    return transfer.picture()
 
 
-def schedule(content: Size, side: int, steps: int | None) -> list[tuple[Size, int]]:
-    """Return each size to work at, with its steps. Sizes grow by the root of two up to a longer side of `side`.
+class StyleTransfer:
+    """A painting whose images and options are read and checked. It can be estimated, run, and then saved.
 
-    The steps shrink by the same factor, down to `steps`.
-
-    >>> schedule((4000, 3000), 256, 10)
-    [((128, 96), 20), ((181, 136), 15), ((256, 192), 10)]
+    `size` is the longer side: 512, or that of `init`. `strength` weighs the style against the content, and
+    `style_scale` sizes its strokes. Several styles are mixed in the proportions of `blend`. `keep_colours` transfers
+    only the brightness (Gatys et al., arXiv 1606.05897). `mask` is white where to paint. `init` is an image to go on
+    from. Without content it makes a texture from the noise of `seed` (Gatys et al., arXiv 1505.07376). `steps` are
+    those at the last size. `memory` is the budget for activations, in bytes.
     """
-    final = _scaled(content, side / max(content))
-    if min(final) < MIN_SIDE:
-        raise VGGError(f"the image would be {final[0]}x{final[1]}, but each side needs {MIN_SIDE}: raise the size")
-    check_size(final, " once stylised")
-    doublings = max(0, log2(min(side / FIRST_SIDE, min(final) / MIN_SIDE)))
-    factors = [2 ** (-level / 2) for level in range(int(2 * doublings), -1, -1)]
-    final_steps = steps or DEFAULT_STEPS * DEFAULT_SIDE / max(side, FIRST_SIDE)
-    min_steps = 1 if steps else MIN_STEPS
-    return [(_scaled(final, factor), max(min_steps, ceil(final_steps / factor))) for factor in factors]
+
+    @torch.inference_mode(False)
+    @refusing_oom(LESS_MEMORY)
+    def __init__(
+        self,
+        content: Picture | None,
+        style: Picture | Sequence[Picture],
+        *,
+        size: int | None = None,
+        strength: float = 1.0,
+        style_scale: float = 1.0,
+        blend: Sequence[float] | None = None,
+        keep_colours: bool = False,
+        mask: Picture | None = None,
+        init: Picture | None = None,
+        seed: int = 0,
+        steps: int | None = None,
+        model: Source | nn.Module = "vgg16",
+        convention: str | None = None,
+        memory: float | None = None,
+        device: str = "cpu",
+        pixel_range: PixelRange | None = None,
+    ) -> None:
+        _check_range(1, **{name: value for name, value in [("size", size), ("steps", steps)] if value is not None})
+        _check_range(MIN_FACTOR, strength=strength, style_scale=style_scale)
+        if not (isinstance(seed, Integral) and 0 <= seed < 2**63):
+            raise VGGError(f"the seed must be a whole number of 0 or more, not {seed!r}")
+        if content is None and (mask is not None or keep_colours or strength != 1):
+            raise VGGError("a mask, a strength and keeping colours need a photo: give one before the style")
+        self._device, self._style_scale, self._blend, self._seed = find_device(device), style_scale, blend, int(seed)
+        if not isinstance(model, NetworkBase):
+            model, convention = load(model, head=False, convention=convention), None
+        images.check_channels(model.architecture)
+        self._is_grey = keep_colours or model.architecture.in_channels == 1  # a grey model has no say in colours
+
+        pixel_range = choose_pixel_range(model, pixel_range)
+        photo = None if content is None else read_raster(content, pixel_range=pixel_range)
+        self._styles = [images.read_named(picture, pixel_range=pixel_range) for picture in images.several(style)]
+        if not self._styles:
+            raise VGGError("give at least one style image")
+        self._init = None if init is None else pictures.read_own(init, pixel_range)
+        self._mask = None if mask is None else pictures.read_mask(mask)
+        shape = (photo or self._init or self._styles[0]).size
+        for role, image in ("mask", self._mask), ("init image", self._init):
+            if image:
+                pictures.check_shape(role, image.size, shape)
+
+        levels = schedule(shape, size or (max(self._init.size) if self._init else DEFAULT_SIDE), steps)
+        self.levels = levels_after(levels, self._init.size) if self._init else levels
+        """Each size that it works at, with its steps."""
+        self.size = levels[-1].size
+        for image in self._styles:
+            style_size(image.size, self.size, style_scale)  # refuses now what would be too large at the end
+
+        self._content = photo.to_image() if photo else None
+        self._photo = (photo or Raster(np.zeros((1, 1, 3), np.uint8))).resize(self.size)
+        self._mask = self._mask.resize(self.size, Image.Resampling.BILINEAR) if self._mask else None
+        self._area = pictures.painted_area(self._photo, self._mask)
+        if self._is_grey and self._content:
+            self._styles = [pictures.match_brightness(image, self._content, self._area) for image in self._styles]
+        self._pixels: Tensor | None = None
+
+        if memory is None and self._device.type == "cpu" and prod(self.size) > MAX_UNTILED_PIXELS:
+            memory = PRINT_MEMORY
+        self._loss = StyleLoss(strength if photo else None, model=model, convention=convention, memory=memory)
+        self._loss.balance(*(target for targets in self._targets(levels[0].size) for target in targets.values()))
+
+    @torch.inference_mode(False)
+    @refusing_oom(LESS_MEMORY)
+    def estimate(self) -> Estimate:
+        """Return about what `run` will take, from a few steps at a small size on this machine."""
+        is_cpu = self._device.type == "cpu"
+        factor = sqrt((CPU_TRIAL_PIXELS if is_cpu else GPU_TRIAL_PIXELS) / prod(self.size))
+        trial = scaled(self.size, min(1, max(factor, MIN_SIDE / min(self.size))))
+        held = psutil.Process().memory_info().rss if is_cpu else torch.accelerator.memory_allocated(self._device)
+        times = [time.perf_counter() for _ in self._optimise([Level(trial, TRIAL_STEPS)])]
+        step_seconds = min(end - start for start, end in pairwise(times))
+
+        demand = partial(self._loss.demand, device=self._device)
+        work = sum((steps + 1) * demand(size)[0] for size, steps in self.levels)  # the targets take about a step
+        image_bytes = (1 if self._is_grey else 3) * prod(self.size) * torch.float32.itemsize
+        copies = WORKING_COPIES + 2 * history_for(image_bytes)
+        memory = held + copies * image_bytes + demand(self.size)[1]
+        return Estimate(step_seconds * work / demand(trial)[0], memory, held + 2 * half_of_free(self._device))
+
+    @torch.inference_mode(False)
+    @refusing_oom(LESS_MEMORY)
+    def run(self, on_step: Callable[[Step], object] = lambda step: None) -> None:
+        """Paint from the start. After Ctrl-C, which raises `Interrupted`, the image so far can still be saved."""
+        self._pixels = None
+        try:
+            for iterate in self._optimise(self.levels):
+                self._pixels = iterate.pixels()
+                on_step(Step(iterate.size, iterate.done, iterate.loss, self._preview))
+        except KeyboardInterrupt:
+            if self._pixels is None:
+                raise
+            raise Interrupted(self.picture()) from None
+
+    def picture(self) -> Image.Image:
+        """Return the result at the final size, as 8-bit sRGB in mode RGB or RGBA."""
+        return self._picture_at(self.size)
+
+    def check_output(self, path: str | os.PathLike[str], *, bits: int | None = None) -> None:
+        """Refuse a file that `save` could not write, and warn of one that would lose the transparency."""
+        check_format(path := Path(path).expanduser(), max(self.size), bits)
+        check_writable(path)
+        if self._photo.has_alpha and path.suffix.lower() in JPEG:
+            warnings.warn(f"{path} cannot hold transparency, so that becomes white: PNG keeps it", stacklevel=2)
+
+    @refusing_oom(LESS_MEMORY)
+    def save(self, path: str | os.PathLike[str], *, bits: int | None = None, overwrite: bool = False) -> None:
+        """Write the result. A TIFF has the photo's colour profile, and by default 16 bits. Others are 8-bit sRGB."""
+        check_format(path := Path(path).expanduser(), max(self.size), bits)
+        if path.exists() and not overwrite:
+            raise VGGError(f"{path} exists: choose another name, or pass overwrite=True")
+        if path.suffix.lower() in TIFF:
+            write_tiff(self._laid_on(self._photo.to_bits(bits or 16)), path)
+        else:
+            write_image(self.picture(), path)
+
+    def _preview(self) -> Image.Image:
+        assert self._pixels is not None
+        return self._picture_at((self._pixels.shape[3], self._pixels.shape[2]))
+
+    def _picture_at(self, size: Size) -> Image.Image:
+        return self._laid_on(Raster(np.asarray(self._photo.resize(size).to_image()))).to_image()
+
+    def _laid_on(self, photo: Raster) -> Raster:
+        if self._pixels is None:
+            raise VGGError("nothing is painted yet: call run() first")
+        fits = self._pixels.shape[2:] == photo.values.shape[:2]
+        return pictures.lay_on(photo, self._pixels if fits else resize(self._pixels, photo.size), self._mask)
+
+    def _optimise(self, levels: Sequence[Level]) -> Iterator[Iterate]:
+        size = levels[0].size
+        if start := self._init or self._content:
+            pixels = self._tensor(start, size)
+        else:
+            pixels = pictures.noise_like(self._tensor(self._styles[0], size), size, self._seed)
+        return optimise(pixels, levels, self._loss_at, lambda x, _: Smoothed(LBFGS(x), x), resize=_enlarge)
+
+    def _loss_at(self, size: Size) -> Loss:
+        content, style = self._targets(size)
+        if self._area is None:
+            return partial(self._loss, target=content, style=style)
+        mask = pictures.to_tensor(self._area, size, self._device)
+        share = ImageStat.Stat(self._area).mean[0] / 255  # so that the smoothness weighs as much as without a mask
+        return lambda x: share * self._loss(x, content, style, mask=mask)
+
+    def _targets(self, size: Size) -> tuple[Features, Features]:
+        """Return the features of the content and of the styles, for a canvas of this size."""
+        content = self._loss.encode_content(self._tensor(self._content, size)) if self._content else {}
+        styles = (self._tensor(image, style_size(image.size, size, self._style_scale)) for image in self._styles)
+        return content, self._loss.encode_style(*styles, weights=self._blend)
+
+    def _tensor(self, image: Image.Image, size: Size) -> Tensor:
+        return pictures.to_tensor(image, size, self._device, grey=self._is_grey)
 
 
-def style_size(original: Size, canvas: Size, scale: float) -> Size:
-    """Return the size to which a style image is resized. At a scale of 1 it has the canvas's area.
-
-    A smaller image is enlarged only half way: all the way would blur the result, and not at all would speckle it.
-    """
-    factor = sqrt(prod(canvas) / prod(original))
-    size = _scaled(original, max(min(factor, sqrt(factor)) * scale, MIN_SIDE / min(original)))
-    check_size(size, " at this style scale")
-    return size
-
-
-def _scaled(size: Size, factor: float) -> Size:
-    return round(size[0] * factor), round(size[1] * factor)
+def _enlarge(pixels: Tensor, size: Size) -> Tensor:
+    """Return the pixels at the next level's size, sharpened, which spares the steps that would undo the blur."""
+    resized = resize(pixels, size)
+    return resized if resized.shape == pixels.shape else resized.lerp_(box_blur(resized, 3), -SHARPENING).clamp_(0, 1)
 
 
 def _check_range(minimum: float, **options: object) -> None:
     for name, number in options.items():
         if not (isinstance(number, Real) and minimum <= float(number) <= MAX_OPTION):
             raise VGGError(f"the {name.replace('_', ' ')} must be from {minimum} to {MAX_OPTION:,}, not {number!r}")
-
-
-def _to_tensor(image: Image.Image, size: Size, device: torch.device) -> Tensor:
-    """Return the resized image as (1, C, H, W) in [0, 1]."""
-    values = np.atleast_3d(np.array(image.resize(size, Image.Resampling.LANCZOS)))
-    return torch.from_numpy(values).to(device).permute(2, 0, 1)[None].contiguous().float().div_(255)
-
-
-def _to_image(pixels: Tensor, photo: Image.Image) -> Image.Image:
-    """Return (1, C, H, W) pixels as an RGB image. Grey pixels get the photo's colours."""
-    bands = [Image.fromarray(channel.mul(255).round_().byte().numpy(force=True)) for channel in pixels[0]]
-    if len(bands) == 3:
-        return Image.merge("RGB", bands)
-    _, *colours = photo.resize(bands[0].size, Image.Resampling.LANCZOS).convert("YCbCr").split()
-    return Image.merge("YCbCr", [*bands, *colours]).convert("RGB")
-
-
-def _match_brightness(image: Image.Image, reference: Image.Image) -> Image.Image:
-    """Return the image in grey, with the mean and contrast of a grey reference."""
-    grey = image.convert("L")
-    source, target = ImageStat.Stat(grey), ImageStat.Stat(reference)
-    levels = (np.arange(256) - source.mean[0]) * target.stddev[0] / max(1, source.stddev[0]) + target.mean[0]
-    return grey.point(levels.clip(0, 255).round().astype(int).tolist())
