@@ -49,7 +49,7 @@ def stylize(
     ] = None,
     texture: Annotated[bool, Option("--texture", help="Take every image as a style, and make a texture.")] = False,
     seed: Annotated[int, Option(metavar="N", help="Seed of the noise that a texture starts from.")] = 0,
-    steps: Annotated[int | None, Option(metavar="N", help="Iterations at full size (default: 36 at 512 px).")] = None,
+    steps: Annotated[int | None, Option(metavar="N", help="Iterations at full size (default: 32 at 512 px).")] = None,
     bits: Annotated[int | None, Option(metavar="8|16", help="Bits a channel in a TIFF (default: 16).")] = None,
     estimate: Annotated[bool, Option("--estimate", help="Print the time and memory it would take, and stop.")] = False,
     preview: Annotated[

@@ -7,7 +7,7 @@ from vggnet.images.boxes import Size
 from vggnet.images.geometry import check_size
 from vggnet.synthesis import Level
 
-DEFAULT_SIDE, DEFAULT_STEPS = 512, 36
+DEFAULT_SIDE, DEFAULT_STEPS = 512, 32
 FIRST_SIDE = 128
 """The longer side at which the optimisation starts."""
 MIN_SIDE = 32
@@ -17,8 +17,10 @@ MIN_STEPS = 12
 def schedule(content: Size, side: int, steps: int | None) -> list[Level]:
     """Return each size to work at, with its steps. Sizes grow by the root of two up to a longer side of `side`.
 
-    >>> [tuple(level) for level in schedule((4000, 3000), 256, 10)]
-    [((128, 96), 20), ((181, 136), 15), ((256, 192), 10)]
+    The steps shrink by the same factor, but the last size, which has to converge, takes twice its share: `steps`.
+
+    >>> [tuple(level) for level in schedule((4000, 3000), 364, 20)]
+    [((129, 97), 29), ((182, 136), 20), ((257, 193), 15), ((364, 273), 20)]
     """
     final = scaled(content, side / max(content))
     if min(final) < MIN_SIDE:
@@ -28,7 +30,10 @@ def schedule(content: Size, side: int, steps: int | None) -> list[Level]:
     factors = [2 ** (-level / 2) for level in range(int(2 * doublings), -1, -1)]
     final_steps = steps or DEFAULT_STEPS * DEFAULT_SIDE / max(side, FIRST_SIDE)
     min_steps = 1 if steps else MIN_STEPS
-    return [Level(scaled(final, factor), max(min_steps, ceil(final_steps / factor))) for factor in factors]
+    counts = [*(final_steps / factor / 2 for factor in factors[:-1]), final_steps]
+    return [
+        Level(scaled(final, factor), max(min_steps, ceil(count))) for factor, count in zip(factors, counts, strict=True)
+    ]
 
 
 def levels_after(levels: list[Level], start: Size) -> list[Level]:
