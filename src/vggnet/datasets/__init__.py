@@ -1,6 +1,6 @@
 """Labelled images as people keep them: in class folders, or beside a table or files of boxes.
 
-`layout` makes a `Dataset` of class folders. `label_files` makes one of a table, VOC's XML or COCO's JSON, whose records
+`layout` makes a `Dataset` of class folders. `label_files` makes one of files in any of the `formats`, whose `records`
 `annotations` matches with the images. Both take class names from `labels`, and splits from `split_rules`.
 """
 
