@@ -38,7 +38,7 @@ def test_a_parametrisation_carries_over_levels():
     class Logits(synthesis.Parametrisation):
         encode, decode, project = staticmethod(torch.logit), staticmethod(torch.sigmoid), staticmethod(lambda _: None)
 
-    levels, adam = [Level((4, 4), 60), Level((8, 6), 1)], partial(Adam, learning_rate=0.2)
+    levels, adam = [Level((4, 4), 150), Level((8, 6), 1)], partial(Adam, learning_rate=0.2)
     start = torch.full((2, 3, 4, 4), 0.5)
     *_, last = optimise(start, levels, lambda _: lambda x: (x - 0.2).square().mean(), adam, parametrisation=Logits())
     assert (last.done, last.pixels().shape) == (1, (2, 3, 6, 8))

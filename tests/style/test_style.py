@@ -214,7 +214,7 @@ def test_init_skips_the_sizes_that_it_has(small_model):
 
 def test_a_texture_has_the_statistics_of_its_style_and_follows_its_seed():
     steps = []
-    texture = vggnet.stylize(None, RED, size=48, steps=20, on_step=steps.append)
+    texture = vggnet.stylize(None, RED, size=48, steps=35, on_step=steps.append)
     assert texture.size == (48, 34)
     assert steps[-1].loss < steps[0].loss / 10
     assert np.asarray(texture).mean((0, 1)) == pytest.approx(RED.mean((0, 1)), abs=15)

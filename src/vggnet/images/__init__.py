@@ -1,7 +1,8 @@
 """Finds images and reads them as upright 8-bit sRGB, with NumPy and Pillow alone.
 
 `discovery` lists the files, and `loader` reads one. Images of more than 8 bits go through `samples`, which decodes
-their stored values, and `depth`, which scales those. `boxes` and `protocols` are imported only by those who need them.
+their stored values, and `depth`, which scales those. `raster` reads and writes images that keep their depth, alpha and
+profile. It, `boxes` and `protocols` are imported only by those who need them.
 """
 
 from vggnet.images.channels import check_channels, with_channels

@@ -167,7 +167,7 @@ def upright_size(path: Path) -> tuple[int, int]:
             image = open_image(file)
             # TIFF's size is upright already, and a PNG without EXIF in its header would be decoded in search of some.
             is_upright = image.format == "TIFF" or (image.format == "PNG" and "exif" not in image.info)
-            return image.size[::-1] if not is_upright and _upright_transpose(image) in _SIDEWAYS else image.size
+            return image.size[::-1] if not is_upright and upright_transpose(image) in _SIDEWAYS else image.size
     except VGGError:
         raise
     except Exception as error:
