@@ -120,7 +120,8 @@ def optimise(
     work, total_work = 0, sum(prod(size) * steps for size, steps in levels)
     for size, steps in levels:
         loss = loss_at(size)
-        parameters = space.encode(resize(current(), size))
+        pixels = resize(current(), size)
+        parameters = space.encode(pixels)
         stepper = optimiser(parameters, steps)
         for _ in range(steps):
             value = _step(parameters, space, loss, stepper)

@@ -137,7 +137,7 @@ def _decode(source: Image.Image, pixel_range: PixelRange | None) -> tuple[NDArra
             values = np.asarray(_with_alpha(*to_srgb(Image.fromarray((values >> 8).astype(np.uint8)), profile)))
     if (turn := upright_transpose(source)) is not None:
         planes = np.moveaxis(np.atleast_3d(values), 2, 0)
-        values = np.dstack([Image.fromarray(plane).transpose(turn) for plane in planes])
+        values = np.dstack([np.asarray(Image.fromarray(plane).transpose(turn)) for plane in planes])
     return values, profile if is_kept else None
 
 
