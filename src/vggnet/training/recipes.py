@@ -1,6 +1,7 @@
 """The built-in recipes, and how a TOML file, keywords and the data change one.
 
-A recipe file has the name of its `base` recipe, and the settings that differ from it.
+A recipe file has the name of its `base` recipe, and the settings that differ from it. The command's help reads the
+defaults here, so this module imports neither NumPy nor PyTorch.
 """
 
 import codecs
@@ -11,8 +12,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Self
-
-import numpy as np
 
 from vggnet.architecture import canonical_name
 from vggnet.errors import VGGError, check_options
@@ -25,6 +24,16 @@ MIN_STEPS_PER_EPOCH = 16
 MIN_BATCH_SIZE = 16
 MAX_FILE_BYTES = 100_000
 PATH_SETTINGS = "model", "init_from", "grow"
+NOT_WITH_BOXES = "cutmix", "probe", "balance", "calibrate", "rotation", "vertical_flip", "folds"
+
+FORMAT = 2
+"""The version of recipe files and checkpoints. A run that began in format 1 goes on, or repeats, with its defaults."""
+ADDED_IN_FORMAT_2: dict[str, Any] = {
+    name: getattr(Recipe(), name)
+    for name in ("freeze_hidden", "balance", "calibrate", "vertical_flip", "rotation", "contrast")
+}
+"""Each is off in format 1."""
+FINETUNE_IN_FORMAT_1: dict[str, Any] = {"head": "pooled", "epochs": 15, "keep": "best"}
 
 _JITTERED = (TrainingStage((224, 320)),)
 _TRANSFER = Recipe(pretrained=True, freeze_statistics=True, batch=16, epochs=15, schedule="linear", stages=_JITTERED)
@@ -33,14 +42,18 @@ _TRANSFER = Recipe(pretrained=True, freeze_statistics=True, batch=16, epochs=15,
 RECIPES = {
     "finetune": replace(
         _TRANSFER,
-        head="pooled",
         dropout=0.3,
         tune="last-block",
+        freeze_hidden=True,
         probe=True,
         lr=3e-3,
         channel_dropout=0.2,
         cutmix=True,
+        epochs=10,
         warmup=0.15,
+        balance=True,
+        calibrate=True,
+        keep="last",
     ),
     "paper": Recipe(
         dropout=0.5,
@@ -58,6 +71,8 @@ RECIPES = {
         schedule="linear",
         warmup=0.05,
         colour_shift=0.0,
+        balance=True,
+        calibrate=True,
         stages=_JITTERED,
     ),
     "localise": replace(
@@ -76,6 +91,15 @@ RECIPES = {
     "paper-localise": Recipe(pretrained=True, regression="per-class", lr=1e-3, box_weight=2.0),
 }
 
+_WHOLE_IMAGE: dict[str, Any] = {"cutmix": False, "balance": False, "stages": (TrainingStage((PAPER_SIZE,)),)}
+FINETUNE_FOR_TASK: dict[str, Any] = {
+    "head": "pooled",
+    "tune": "last-block",
+    "optimiser": "adamw",
+    "lr": 1e-3,
+    "trunk_lr_factor": 0.1,
+}
+
 
 @dataclass(frozen=True)
 class RecipeOverrides:
@@ -83,6 +107,7 @@ class RecipeOverrides:
 
     base: str
     settings: Mapping[str, Any]
+    format: int = FORMAT
 
     @classmethod
     def parse(cls, recipe: str | os.PathLike[str], keywords: Mapping[str, Any]) -> Self:
@@ -100,13 +125,16 @@ class RecipeOverrides:
             settings = _parse_settings(table, path.parent)
         except VGGError as error:
             raise VGGError(f"{path}: {error}") from None
-        return cls(base, settings | _parse_settings(keywords, Path()))
+        return cls(base, settings | _parse_settings(keywords, Path()), 1 if _is_format_1_record(settings) else FORMAT)
 
     def draft(self) -> Recipe:
         """Return the recipe as far as it is known without the images."""
         recipe = replace(self._defaults(), **self.settings)
-        if recipe.localises and (recipe.cutmix or recipe.probe):
-            raise VGGError("boxes go with neither cutmix nor probe: choose the recipe localise")
+        if recipe.localises:
+            if used := [name for name in NOT_WITH_BOXES if getattr(recipe, name)]:
+                raise VGGError(f"{used[0]} does not go with boxes: leave it out, and choose the recipe localise")
+            if not recipe.predicts_classes:
+                raise VGGError(f"the task {recipe.task} does not go with boxes: choose the recipe finetune")
         return recipe
 
     def resolve(self, model_size: int, median_side: int, image_count: int) -> Recipe:
@@ -135,10 +163,16 @@ class RecipeOverrides:
         return replace(recipe, batch=min(recipe.batch, image_count))
 
     def _defaults(self) -> Recipe:
-        """Return the base recipe, less what would contradict the chosen model."""
+        """Return the base recipe, less what would contradict the chosen task and model."""
         recipe = RECIPES[self.base]
+        if self.format == 1:
+            recipe = replace(recipe, **ADDED_IN_FORMAT_2 | (FINETUNE_IN_FORMAT_1 if self.base == "finetune" else {}))
+        if self.settings.get("task") in ("multi-label", "regress") and not recipe.localises:
+            recipe = replace(recipe, **_WHOLE_IMAGE | (FINETUNE_FOR_TASK if self.base == "finetune" else {}))
         if not canonical_name(self.settings.get("model", recipe.model)):  # a file is taken as it is
             return replace(recipe, head="local" if recipe.head == "local" else "own", batch_norm=None, dropout=None)
+        if self.base == "finetune" and self.settings.get("size", PAPER_SIZE) != PAPER_SIZE:
+            recipe = replace(recipe, head="pooled")  # the published fc6 fits only its own size
         if self.settings.get("pretrained"):
             recipe = replace(recipe, batch_norm=None)
         return replace(recipe, head="own") if "hidden" in self.settings else recipe
@@ -153,6 +187,12 @@ def write_recipe(base: str, recipe: Recipe, path: Path) -> None:
         lines += ["", "[[stages]]", *_toml_lines(stage)]
     with replacing(path) as draft:
         draft.write_text("\n".join(lines) + "\n", "utf-8", "replace")
+
+
+def _is_format_1_record(settings: Mapping[str, Any]) -> bool:
+    """Return whether a run wrote this file in format 1: it states every setting that there was, and none since."""
+    always_stated = {setting.name for setting in fields(Recipe) if setting.default is not None}
+    return always_stated - settings.keys() == ADDED_IN_FORMAT_2.keys()
 
 
 def _toml_lines(table: Mapping[str, object]) -> Iterator[str]:
@@ -215,5 +255,5 @@ def _parse_table(values: Mapping[str, Any], schema: type[Recipe | TrainingStage]
 
 def _to_builtin(value: Any) -> Any:
     """Turn lists into tuples, and NumPy's numbers, which a sweep over settings often gives, into Python's."""
-    value = value.tolist() if isinstance(value, np.generic | np.ndarray) else value
+    value = value.tolist() if hasattr(value, "tolist") else value
     return tuple(map(_to_builtin, value)) if isinstance(value, list | tuple) else value
