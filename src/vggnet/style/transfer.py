@@ -128,8 +128,6 @@ class StyleTransfer:
     those at the last size. `memory` is the budget for activations, in bytes.
     """
 
-    @torch.inference_mode(False)
-    @refusing_oom(LESS_MEMORY)
     def __init__(
         self,
         content: Picture | None,
@@ -191,8 +189,9 @@ class StyleTransfer:
 
         if memory is None and self._device.type == "cpu" and prod(self.size) > MAX_UNTILED_PIXELS:
             memory = PRINT_MEMORY
-        self._loss = StyleLoss(strength if photo else None, model=model, convention=convention, memory=memory)
-        self._loss.balance(*(target for targets in self._targets(levels[0].size) for target in targets.values()))
+        with torch.inference_mode(False), refusing_oom(LESS_MEMORY):
+            self._loss = StyleLoss(strength if photo else None, model=model, convention=convention, memory=memory)
+            self._loss.balance(*(target for part in self._targets(levels[0].size) for target in part.values()))
 
     @torch.inference_mode(False)
     @refusing_oom(LESS_MEMORY)
