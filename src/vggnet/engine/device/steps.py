@@ -7,6 +7,7 @@ nothing, a ReLU one bit for each value, and VGG's pool three bits for each windo
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from math import prod
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -227,7 +228,7 @@ class PoolByL2(KeepsInput):
     def __init__(self, pool: L2Pool, shape: Shape, upload: Upload) -> None:
         super().__init__(shape)
         self._pool, self._upload = pool, upload
-        self._window = {"stride": pool.stride, "padding": pool.padding, "groups": shape.channels}
+        self._window: dict[str, Any] = {"stride": pool.stride, "padding": pool.padding, "groups": shape.channels}
 
     def _output(self, x: Tensor) -> Tensor:
         return functional.conv2d(x.square(), self._weight(), **self._window).add_(L2_POOL_EPSILON).sqrt_()
@@ -281,9 +282,10 @@ def _window(pool: Pool | GlobalPool, shape: Shape) -> tuple[list[int], list[int]
     return [pool.kernel] * 2, [pool.stride] * 2, [pool.padding] * 2, pool.round_up
 
 
-def _pairs(x: Tensor, axis: int) -> tuple[Tensor, ...]:
+def _pairs(x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
     """Return the even and the odd rows, or columns."""
-    return x.unflatten(axis, (-1, 2)).unbind(axis + 1)
+    even, odd = torch.unflatten(x, axis, (-1, 2)).unbind(axis + 1)
+    return even, odd
 
 
 def _larger(first: Tensor, second: Tensor, saved: Tensor | None) -> Tensor:
@@ -315,16 +317,16 @@ def _new_flags(saved: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _pack(flags: Tensor, saved: Tensor) -> None:
-    """Store booleans as bits. Three times, their second half moves into spare bits of the first, a word at a time."""
-    words = flags.view(torch.int32)
-    for shift in (4, 2):
-        first, second = words.chunk(2)
-        words = first.add_(second, alpha=1 << shift)
-    torch.add(*words.chunk(2), alpha=2, out=saved.view(torch.int32))
+    """Store booleans as bits, four at a time. Each eighth of them takes its own bit of every byte."""
+    words = flags.view(torch.int32).view(8, -1).bitwise_left_shift_(_bit_numbers(saved))
+    torch.sum(words, 0, dtype=torch.int32, out=saved.view(torch.int32))
 
 
 def _unpack(saved: Tensor, like: Tensor) -> Tensor:
     """Return the booleans that `_pack` has stored, as maps."""
-    shifts = torch.arange(8, dtype=torch.int32, device=saved.device)[:, None]
-    words = (saved.view(torch.int32) >> shifts).bitwise_and_(LOWEST_BITS)
+    words = (saved.view(torch.int32) >> _bit_numbers(saved)).bitwise_and_(LOWEST_BITS)
     return _as_maps(words.view(-1).view(torch.bool), like.shape)
+
+
+def _bit_numbers(like: Tensor) -> Tensor:
+    return torch.arange(8, dtype=torch.int32, device=like.device)[:, None]
