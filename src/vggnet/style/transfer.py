@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from math import prod, sqrt
-from numbers import Integral, Real
+from numbers import Real
 from pathlib import Path
 from typing import NamedTuple, TypedDict, Unpack
 
@@ -150,7 +150,7 @@ class StyleTransfer:
     ) -> None:
         _check_range(1, **{name: value for name, value in [("size", size), ("steps", steps)] if value is not None})
         _check_range(MIN_FACTOR, strength=strength, style_scale=style_scale)
-        if not (isinstance(seed, Integral) and 0 <= seed < 2**63):
+        if not (isinstance(seed, int | np.integer) and 0 <= seed < 2**63):
             raise VGGError(f"the seed must be a whole number of 0 or more, not {seed!r}")
         if content is None and (mask is not None or keep_colours or strength != 1):
             raise VGGError("a mask, a strength and keeping colours need a photo: give one before the style")
