@@ -101,7 +101,7 @@ def stylize(
     transfer.check_output(out, bits=bits)
     if content is None and not texture:
         warn(f"making a texture from {styles[0]}; to repaint it as a photo, name a style after it")
-    if estimate or sum(width * height * count for (width, height), count in transfer.levels) > LONG_JOB:
+    if estimate or sum(width * height * (count + 1) for (width, height), count in transfer.levels) > LONG_JOB:
         _report_estimate(transfer, show if estimate else say)
     if estimate:
         return
