@@ -16,6 +16,7 @@ from vggnet.images.protocols import METHODS, Protocol
 from vggnet.tasks.locate.heat import stitch
 from vggnet.tasks.locate.regression import merge, regressed_box
 from vggnet.training.data.augment import Augmentation, RandomCrop, crop_pixels
+from vggnet.training.settings import Recipe
 from vggnet.training.data.batches import box_targets
 
 sizes = st.tuples(st.integers(40, 150), st.integers(40, 150))
@@ -53,7 +54,7 @@ def assert_shows(view, box):
 def test_a_box_follows_its_pixels_through_rescaling_cropping_and_flipping(scene, crop):
     size, box = scene
     rescaled = images.rescale(picture_of(size, box), crop.scale)
-    frame = Augmentation(64, [], 0, 0, []).frame(crop, rescaled.size)
+    frame = Augmentation(Recipe(), 64, [], []).frame(crop, rescaled.size)
     assert_shows(crop_pixels(np.asarray(rescaled), frame), frame.into(box, size))
     assert frame.out_of(frame.into(box, size), size) == pytest.approx(box, abs=1e-9)
 
