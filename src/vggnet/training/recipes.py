@@ -33,9 +33,9 @@ ADDED_IN_FORMAT_2: dict[str, Any] = {
     for name in ("freeze_hidden", "balance", "calibrate", "vertical_flip", "rotation", "contrast")
 }
 """Each is off in format 1."""
-FINETUNE_IN_FORMAT_1: dict[str, Any] = {"head": "pooled", "epochs": 15, "keep": "best", "stages": _JITTERED}
 
 _JITTERED = (TrainingStage((224, 320)),)
+FINETUNE_IN_FORMAT_1: dict[str, Any] = {"head": "pooled", "epochs": 15, "keep": "best", "stages": _JITTERED}
 _TRANSFER = Recipe(pretrained=True, freeze_statistics=True, batch=16, epochs=15, schedule="linear", stages=_JITTERED)
 """What `finetune` and `localise` share."""
 
