@@ -32,6 +32,22 @@ def test_a_few_images_that_are_all_right_stay_near_the_prior():
     assert 2 < calibrator.fit(np.eye(2), np.eye(2), Calibration(2)).gain < 2.2
 
 
+def test_one_wrong_label_among_a_few_does_not_decide_the_temperature():
+    calibrator = Calibrator.for_counts(np.array([9.0, 9]), 18, multi_label=False, balance=True)
+    scores, truth = 4 * np.eye(2)[[0, 0, 0, 1, 1, 1]], np.eye(2)[[0, 0, 1, 1, 1, 1]]
+    assert calibrator.fit(scores, truth, Calibration(2)).gain > 1.8
+
+
+def test_the_output_layer_ends_as_a_linear_model_of_the_tuned_descriptors(data, base, tmp_path):
+    result = vggnet.train(data, tmp_path, model=base, epochs=1, calibrate=False)
+    paths = sorted(data.glob("train/*/*"))
+    x = vggnet.embed(paths, result.model, scales=result.protocol.scales, mirror=True).descriptors.astype(float)
+    regression = LogisticRegression(alpha=probe.PENALTY * x.var(axis=0).sum(), fit_intercept=False, tol=1e-8)
+    expected = regression.fit(x, [path.parent.name for path in paths]).coef_.ravel()
+    actual = vggnet.load(result.model).fc8.weight.detach().flatten()
+    assert np.corrcoef(actual, expected)[0, 1] > 0.999
+
+
 @pytest.mark.parametrize("name", ["vgg11", "vgg11_bn"])
 def test_rescaled_scores(name):
     net, x = random_net(name, width=1 / 16, size=32, classes=2).eval(), torch.rand(2, 3, 40, 40)

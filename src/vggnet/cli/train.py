@@ -30,7 +30,7 @@ HELP_TOPICS = {
     "Labels and images": "labels task label-column balance pixel-range",
     "Validation": "holdout folds group-column keep calibrate threshold",
     "Augmentation": "flip vertical-flip rotation contrast cutmix size scales padding",
-    "Fine-tuning": "tune head freeze-hidden freeze-statistics probe pretrained convention",
+    "Fine-tuning": "tune head freeze-hidden freeze-statistics probe refit pretrained convention",
     "Optimisation": "epochs batch lr trunk-lr-factor optimiser schedule warmup momentum weight-decay dropout "
     "channel-dropout label-smoothing seed",
     "Hardware": "device threads micro-batch accelerate checkpoint-seconds",
@@ -75,7 +75,7 @@ def train(
     scales: Annotated[
         str | None,
         Option(
-            metavar="N[,N]", help="Resize the shorter side to this, or to a length in this range.  [default: 224,320]"
+            metavar="N[,N]", help="Resize the shorter side to this, or to a length in this range.  [default: 224,288]"
         ),
     ] = None,
     protocol: options.Protocol = None,

@@ -22,6 +22,7 @@ type Scores = NDArray[np.float64]
 PRIOR_STD, VAGUE_STD = 0.3, 1.5
 """How far the log of the gain, and the shift, are expected to be from an earlier estimate, or from no correction."""
 MAX_LOG_GAIN = 5
+MAX_LABEL_NOISE = 0.02
 
 
 class Calibration(NamedTuple):
@@ -71,11 +72,17 @@ class Calibrator(NamedTuple):
             weights *= weights.sum() / (weights**2).sum()  # Kish's sample size: a heavy image is still one image
         start = np.array([np.log(prior.gain), prior.shift] if prior else [0.0, 0.0])
 
+        # About one image may have a wrong class. Among a few, it would otherwise decide the temperature.
+        noise = min(MAX_LABEL_NOISE, 1 / len(truth)) / truth.shape[1]
+
         def loss(point: NDArray[np.float64]) -> float:
             z = Calibration(np.exp(point[0]), point[1]).apply(scores, self.log_odds)
-            fit = log_expit(np.where(truth, z, -z)) if self.multi_label else truth * log_softmax(z, axis=1)
+            if self.multi_label:
+                fit = log_expit(np.where(truth, z, -z)).sum(axis=1)
+            else:
+                fit = np.logaddexp((truth * log_softmax(z, axis=1)).sum(axis=1), np.log(noise))
             penalty = np.sum((point - start) ** 2) / (2 * (PRIOR_STD if prior else VAGUE_STD) ** 2)
-            return float(penalty - weights @ fit.sum(axis=1))
+            return float(penalty - weights @ fit)
 
         log_gain, shift = minimize(loss, start, bounds=[(-MAX_LOG_GAIN, MAX_LOG_GAIN), (None, None)]).x
         return Calibration(float(np.exp(log_gain)), float(shift))

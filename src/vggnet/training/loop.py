@@ -20,6 +20,7 @@ from vggnet.training.context import RunContext
 from vggnet.training.metrics import Epoch, select_epoch
 from vggnet.training.objective import chance_loss, measure_name
 from vggnet.training.optim import count_plateaus, lr_factor
+from vggnet.training.probe import refit_output_layer
 from vggnet.training.recipes import write_recipe
 from vggnet.training.run_folder import RunFolder
 from vggnet.training.step import StageTrainer, ValidationSums, validation_metrics
@@ -64,9 +65,9 @@ class TrainingLoop:
 
     def run(self, optimiser_state: Mapping[str, Tensor]) -> None:
         """Train the remaining stages, and write each one's model. On Ctrl-C, write a checkpoint and raise it again."""
-        state = self.state
+        state, recipe = self.state, self.context.recipe
         with defer_interrupts(self.say) as interrupted:
-            for number in range(state.stage, len(self.context.recipe.stages) + 1):
+            for number in range(state.stage, len(recipe.stages) + 1):
                 if number > state.stage:
                     state.stage, state.step = number, 0
                     optimiser_state = {}
@@ -77,10 +78,14 @@ class TrainingLoop:
                 steps = self._steps(trainer, interrupted)
                 for _ in self.progress(steps, total=trainer.steps - state.step, unit=" steps"):
                     pass
-                if not self.context.selects_epoch:
+                if not self.context.selects_epoch and number < len(recipe.stages):
                     self._save(self.folder.stage_model(number))
             if any(self.context.group.all_sum([interrupted.is_set()])):  # during the very last step
                 self._stop(trainer)
+        if not self.context.selects_epoch:
+            if recipe.refit and state.feature_length is not None:  # an output layer that the model brought stays
+                refit_output_layer(self.net, self.context, self.progress)
+            self._save(self.folder.stage_model(state.stage))
         self.context.group.run_on_rank0(self._finish)
 
     def _steps(self, trainer: StageTrainer, interrupted: threading.Event) -> Iterator[None]:

@@ -1,29 +1,35 @@
-"""The linear probe: fits a new output layer to the frozen features, before any other layer trains.
+"""The linear probe: fits a new output layer to fixed features, before the other layers train and again afterwards.
 
-A random output layer would spoil the trained layers with its first gradients (Kumar et al., arXiv 2202.10054).
+A random output layer would spoil the trained layers with its first gradients (Kumar et al., arXiv 2202.10054). And one
+that has trained on crops, under dropout, fits the whole and clean images of a test less well than it could.
 """
 
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from math import ceil
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from vggnet.datasets import Example
+from vggnet.errors import PictureError, VGGError
 from vggnet.nn.freeze import freeze
 from vggnet.nn.network import Network
+from vggnet.tasks.ensemble import Ensemble
+from vggnet.tasks.members import InferenceOptions
 from vggnet.training.calibration import Calibration
 from vggnet.training.context import RunContext
 from vggnet.training.data.batches import BatchLoader
 from vggnet.training.data.dataset import TrainingData
 from vggnet.training.data.splits import group_by_class
+from vggnet.training.distributed import ProcessGroup
 from vggnet.utils.progress import Progress
 from vggnet.utils.threads import prefetch
 
-IMAGES = 1000
+IMAGES, REFIT_IMAGES = 1000, 5000
 MIN_IMAGES_PER_CLASS = 5
 FOLDS = 10
 ENOUGH_SCORED = 500
@@ -46,22 +52,10 @@ def fit_linear_probe(net: Network, context: RunContext, progress: Progress) -> t
     probe. Tuning changes that little, and it rests on all these images, where a validation set is often tiny.
     """
     recipe, data = context.recipe, context.data
-    assert net.architecture.output_conv
-    output_layer = getattr(net, net.architecture.output_conv.name)
-    examples = _sample(data)
-    features, targets = _features(net, examples, context, progress), data.training_targets(examples).astype(float)
-
-    fits: dict[str, Fit] = {
-        "classify": partial(_fit_classes, balance=recipe.balance),
-        "multi-label": _fit_labels,
-        "regress": _fit_numbers,
-    }
-    fit = partial(_fit_in_span, fits[data.task])
-    weight, bias = fit(features, targets)
-    with torch.no_grad():
-        output_layer.weight.copy_(torch.from_numpy(weight).view(output_layer.weight.shape))
-        if output_layer.bias is not None:
-            output_layer.bias.copy_(torch.from_numpy(bias))
+    examples = _sample(data, IMAGES)
+    features, targets = _crop_features(net, examples, context, progress), data.training_targets(examples).astype(float)
+    fit = _fit_for(context)
+    _set_output_layer(net, *fit(features, targets))
 
     calibration = None
     if recipe.calibrate and data.task != "regress":
@@ -71,15 +65,62 @@ def fit_linear_probe(net: Network, context: RunContext, progress: Progress) -> t
     return float(np.linalg.norm(features, axis=1).mean() or 1), calibration
 
 
-def _sample(data: TrainingData) -> list[Example]:
-    """Return about `IMAGES` of the training examples, evenly from each class."""
-    parts = group_by_class(data.train) if data.task == "classify" else [data.train]
-    most = max(MIN_IMAGES_PER_CLASS, IMAGES // len(parts))
-    return [example for members in parts for example in members[:: ceil(len(members) / most)]]
+def refit_output_layer(net: Network, context: RunContext, progress: Progress) -> None:
+    """Fit a 1x1 output layer again, to the features that the training images have under the network's test protocol."""
+    output, protocol, group = net.architecture.output_conv, net.protocol, context.group
+    assert output and protocol
+    if output.kernel_shape != (1, 1):
+        return
+    examples = _sample(context.data, REFIT_IMAGES)
+    options: InferenceOptions = {"threads": context.reader.threads, "device": str(group.device)}
+    ensemble = Ensemble(net, options, net.architecture.descriptor_layer)
+    share = group.shard(examples)
+    rows = []
+    for path, (_, image) in zip(
+        (path for path, _ in share),
+        progress(ensemble.pooled(context.reader.picture(path) for path, _ in share), total=len(share), unit=" images"),
+        strict=True,
+    ):
+        if isinstance(image, PictureError):
+            raise VGGError(f"{path} can no longer be read ({image}): put it back, and the run can resume")
+        rows.append(np.mean([views.mean(axis=0) for views in image.members[0].stacked()], axis=0))
+    targets = context.data.training_targets(examples).astype(float)
+    _set_output_layer(net, *_fit_for(context)(_gathered(rows, group), targets))
+
+
+def _fit_for(context: RunContext) -> Fit:
+    fits: dict[str, Fit] = {
+        "classify": partial(_fit_classes, balance=context.recipe.balance),
+        "multi-label": _fit_labels,
+        "regress": _fit_numbers,
+    }
+    return partial(_fit_in_span, fits[context.data.task])
 
 
 @torch.no_grad()
-def _features(net: Network, examples: list[Example], context: RunContext, progress: Progress) -> Matrix:
+def _set_output_layer(net: Network, weight: Matrix, bias: Matrix) -> None:
+    assert net.architecture.output_conv
+    layer = getattr(net, net.architecture.output_conv.name)
+    layer.weight.copy_(torch.from_numpy(weight).view(layer.weight.shape))
+    if layer.bias is not None:
+        layer.bias.copy_(torch.from_numpy(bias))
+
+
+def _sample(data: TrainingData, count: int) -> list[Example]:
+    """Return up to about `count` of the training examples, evenly from each class."""
+    parts = group_by_class(data.train) if data.task == "classify" else [data.train]
+    most = max(MIN_IMAGES_PER_CLASS, count // len(parts))
+    return [example for members in parts for example in members[:: ceil(len(members) / most)]]
+
+
+def _gathered(rows: list[Any], group: ProcessGroup) -> Matrix:
+    """Return every process's rows, in the order of the examples that were dealt out."""
+    shards = group.all_gather(rows)
+    return np.array([shards[i % group.size][i // group.size] for i in range(sum(map(len, shards)))], float)
+
+
+@torch.no_grad()
+def _crop_features(net: Network, examples: list[Example], context: RunContext, progress: Progress) -> Matrix:
     """Return the (N, D) input of the output layer, for the examples' centre crops."""
     group, output = context.group, net.architecture.output_conv
     assert output
@@ -92,8 +133,7 @@ def _features(net: Network, examples: list[Example], context: RunContext, progre
             maps = extractor.activations(batch.images(group.device), layer)[layer].cpu()
             yield from maps.mean((2, 3)) if output.kernel_shape == (1, 1) else maps.flatten(1)
 
-    shards = group.all_gather([row.numpy() for row in progress(rows(), total=len(group.shard(examples)))])
-    return np.array([shards[i % group.size][i // group.size] for i in range(len(examples))], float)
+    return _gathered([row.numpy() for row in progress(rows(), total=len(group.shard(examples)), unit=" images")], group)
 
 
 def _cross_validate(
@@ -113,7 +153,7 @@ def _cross_validate(
 
 def _fit_in_span(fit: Fit, features: Matrix, targets: Matrix) -> tuple[Matrix, Matrix]:
     """Fit in a basis of the features' span, where the penalised solution lies. That is much quicker for few images."""
-    with warnings.catch_warnings(action="ignore"):  # a rough fit will do, since training goes on from it
+    with warnings.catch_warnings(action="ignore"):  # that a fit has not quite converged
         if len(features) >= features.shape[1]:
             return fit(features, targets)
         values, vectors = np.linalg.eigh(features @ features.T)

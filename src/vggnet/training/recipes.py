@@ -30,7 +30,7 @@ FORMAT = 2
 """The version of recipe files and checkpoints. A run that began in format 1 goes on, or repeats, with its defaults."""
 ADDED_IN_FORMAT_2: dict[str, Any] = {
     name: getattr(Recipe(), name)
-    for name in ("freeze_hidden", "balance", "calibrate", "vertical_flip", "rotation", "contrast")
+    for name in ("freeze_hidden", "refit", "balance", "calibrate", "vertical_flip", "rotation", "contrast")
 }
 """Each is off in format 1."""
 
@@ -46,6 +46,7 @@ RECIPES = {
         tune="last-block",
         freeze_hidden=True,
         probe=True,
+        refit=True,
         lr=3e-3,
         channel_dropout=0.2,
         cutmix=True,
@@ -93,13 +94,16 @@ RECIPES = {
 }
 
 _WHOLE_IMAGE: dict[str, Any] = {"cutmix": False, "balance": False, "stages": (TrainingStage((PAPER_SIZE,)),)}
-FINETUNE_FOR_TASK: dict[str, Any] = {
+"""For several labels and for numbers, which a small crop or a mixed image would make wrong."""
+_FINE_DETAIL: dict[str, Any] = {
     "head": "pooled",
-    "tune": "last-block",
+    "tune": "last-two-blocks",
     "optimiser": "adamw",
-    "lr": 1e-3,
-    "trunk_lr_factor": 0.1,
+    "lr": 1e-4,
+    "dropout": 0.0,
+    "channel_dropout": 0.1,
 }
+"""How `finetune` changes for those tasks. Counts and small parts are in earlier layers than the kind of object is."""
 
 
 @dataclass(frozen=True)
@@ -156,6 +160,8 @@ class RecipeOverrides:
             recipe = replace(recipe, batch=batch, lr=round(recipe.lr * min(1, batch / recipe.batch) ** 0.5, 4))
             if size < PAPER_SIZE:  # a small image has no pixels to spare, so it is shifted whole
                 recipe = replace(recipe, padding=size // 16, stages=(TrainingStage((size,)),))
+        if self.base == "finetune" and self.format > 1 and 2 * median_side <= size:  # enlarging it more would blur it
+            recipe = replace(recipe, padding=size // 16, stages=(TrainingStage((size,)),))
         recipe = replace(recipe, **self.settings)
         if (min_scale := min(stage.scales[0] for stage in recipe.stages)) < size:
             raise VGGError(f"a scale of {min_scale} is too small for crops of {size}: raise scales, or lower size")
@@ -169,7 +175,7 @@ class RecipeOverrides:
         if self.format == 1:
             recipe = replace(recipe, **ADDED_IN_FORMAT_2 | (FINETUNE_IN_FORMAT_1 if self.base == "finetune" else {}))
         if self.settings.get("task") in ("multi-label", "regress") and not recipe.localises:
-            recipe = replace(recipe, **_WHOLE_IMAGE | (FINETUNE_FOR_TASK if self.base == "finetune" else {}))
+            recipe = replace(recipe, **_WHOLE_IMAGE | (_FINE_DETAIL if self.base == "finetune" else {}))
         if not canonical_name(self.settings.get("model", recipe.model)):  # a file is taken as it is
             return replace(recipe, head="local" if recipe.head == "local" else "own", batch_norm=None, dropout=None)
         if self.base == "finetune" and self.settings.get("size", PAPER_SIZE) != PAPER_SIZE:

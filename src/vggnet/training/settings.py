@@ -22,6 +22,7 @@ PROTOCOLS = "center", "ten-crop", "dense", "multi-crop", "dense+multi-crop"
 MAX_SCALE = 2048
 TASKS = "classify", "multi-label", "regress"
 """These four repeat `nn.init`, `images.protocols` and `weights.task`, which are too slow to import here."""
+TUNE_HELP = "What to train: all, last-two-blocks, last-block, head, output, or from a named layer on."
 
 
 def _wrong_value(name: str, value: Any, expected: str) -> VGGError:
@@ -137,9 +138,10 @@ class Recipe(CheckedSettings):
     init: str = _choice("he", INIT_SCHEMES, "The initialisation of new weights")
     init_from: str | None = _setting(None, TEXT, "MODEL", "Copy this model's first four convolutions and its head.")
     grow: str | None = _setting(None, TEXT, "NAME", "First deepen the trained model to this architecture.")
-    tune: str = _setting("all", TEXT, "PART", "What to train: all, last-block, head, output, or from a named layer on.")
+    tune: str = _setting("all", TEXT, "PART", TUNE_HELP)
     freeze_hidden: bool = _switch(False, "Keep the trained fc6 and fc7 as they are, unless tuning starts in the head.")
     probe: bool = _switch(False, "First fit a new output layer to the frozen features: a linear probe.")
+    refit: bool = _switch(False, "After the last epoch, fit the probe again, to whole and clean images.")
     freeze_statistics: bool = _switch(False, "Freeze the running means and variances of the trunk's batch norm.")
 
     # Optimisation

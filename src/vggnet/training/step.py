@@ -25,8 +25,6 @@ from vggnet.utils.threads import prefetch
 MAX_FEATURE_CACHE_BYTES = 2**28
 MAX_FEATURE_NORM = 25
 """Up to this norm of the pooled features the recipes' learning rates hold. The default VGG-16's is about 14."""
-MAX_HIDDEN_NORM = 2
-"""The same for fc7's features. The probe on those is already good, and large steps would only add noise to it."""
 
 type FeatureBatch = tuple[Tensor, Tensor]
 """The frozen layers' output for a micro-batch, and its targets."""
@@ -44,6 +42,7 @@ def first_trainable(architecture: Architecture, tune: str) -> int:
     starts = {
         "all": architecture.layers[0],
         "last-block": (architecture.blocks or [architecture.head])[-1][0],
+        "last-two-blocks": (architecture.blocks or [architecture.head])[-2:][0][0],
         "head": architecture.head[0],
         "output": architecture.output_conv,
     } | {layer.name: layer for layer in architecture.layers if isinstance(layer, Conv)}
@@ -83,9 +82,6 @@ class FineTuneModel(nn.Module):
         self.dropout = nn.Dropout2d(context.recipe.channel_dropout if self.last_frozen else 0)
         self.net = net
         self._feature_norm = feature_norm
-        self._max_norm = (
-            MAX_FEATURE_NORM if _has_pooled_head(net) or depth > len(architecture.trunk_layers) else MAX_HIDDEN_NORM
-        )
         self._normalises = context.recipe.predicts_classes
         self._pools_first = _has_pooled_head(net) or (
             context.recipe.freeze_hidden and _ends_in_point_layer(architecture)
@@ -122,11 +118,11 @@ class FineTuneModel(nn.Module):
 
     def scale_head_grad(self) -> None:
         """Shrink the output layer's gradient for long features, since its steps grow with the square of their norm."""
-        if self._pools_first and self._feature_norm and self._feature_norm > self._max_norm:
+        if self._pools_first and self._feature_norm and self._feature_norm > MAX_FEATURE_NORM:
             assert self.net.architecture.output_conv
             grad = self.net.get_parameter(f"{self.net.architecture.output_conv.name}.weight").grad
             assert grad is not None
-            grad *= (self._max_norm / self._feature_norm) ** 2
+            grad *= (MAX_FEATURE_NORM / self._feature_norm) ** 2
 
     def _run(self, x: Tensor, after: str | None, layer: str) -> Tensor:
         """Return the output of `layer`, given `x` as the output of the layer `after`."""
