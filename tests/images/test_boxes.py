@@ -16,8 +16,8 @@ from vggnet.images.protocols import METHODS, Protocol
 from vggnet.tasks.locate.heat import stitch
 from vggnet.tasks.locate.regression import merge, regressed_box
 from vggnet.training.data.augment import Augmentation, RandomCrop, crop_pixels
-from vggnet.training.settings import Recipe
 from vggnet.training.data.batches import box_targets
+from vggnet.training.settings import Recipe
 
 sizes = st.tuples(st.integers(40, 150), st.integers(40, 150))
 shares = st.floats(0, 0.999)
