@@ -70,6 +70,15 @@ def test_a_checkpoint_goes_on_to_the_same_model(images, results, tmp_path, name)
     assert [path.name for path in run.glob("*.safetensors")] == ["model.safetensors"]
 
 
+def test_a_checkpoint_of_format_2_goes_on_to_the_same_model(images, tmp_path):
+    run, lines = shutil.copytree(ROOT / "tests/data/checkpoint2", tmp_path / "run"), []
+    result = vggnet.train(images, run, run / "recipe.toml", say=lines.append)
+    assert "going on after step 2" in "\n".join(lines) and result.recipe.calibrate
+    assert (
+        relative_error(vggnet.load(result.model)(waves(1)), np.load(ROOT / "tests/data/checkpoint2_scores.npy")) < 1e-3
+    )
+
+
 def test_a_recipe_repeats_its_run(images, results, tmp_path):
     result = vggnet.train(images, tmp_path, STORED / "recipe.toml")
     assert json.loads(json.dumps(asdict(result.recipe))).items() >= results["recipe"].items()
