@@ -176,6 +176,8 @@ class RecipeOverrides:
             recipe = replace(recipe, **ADDED_IN_FORMAT_2 | (FINETUNE_IN_FORMAT_1 if self.base == "finetune" else {}))
         if self.settings.get("task") in ("multi-label", "regress") and not recipe.localises:
             recipe = replace(recipe, **_WHOLE_IMAGE | (_FINE_DETAIL if self.base == "finetune" else {}))
+        if self.settings.get("task") == "regress":  # the tuned features have learnt the noise in the numbers
+            recipe = replace(recipe, refit=False)
         if not canonical_name(self.settings.get("model", recipe.model)):  # a file is taken as it is
             return replace(recipe, head="local" if recipe.head == "local" else "own", batch_norm=None, dropout=None)
         if self.base == "finetune" and self.settings.get("size", PAPER_SIZE) != PAPER_SIZE:
