@@ -42,7 +42,7 @@ def test_the_output_layer_ends_as_a_linear_model_of_the_tuned_descriptors(data, 
     result = vggnet.train(data, tmp_path, model=base, epochs=1, calibrate=False)
     paths = sorted(data.glob("train/*/*"))
     x = vggnet.embed(paths, result.model, scales=result.protocol.scales, mirror=True).descriptors.astype(float)
-    regression = LogisticRegression(alpha=probe.PENALTY * x.var(axis=0).sum(), fit_intercept=False, tol=1e-8)
+    regression = LogisticRegression(alpha=probe.REFIT_PENALTY * x.var(axis=0).sum(), fit_intercept=False, tol=1e-8)
     expected = regression.fit(x, [path.parent.name for path in paths]).coef_.ravel()
     actual = vggnet.load(result.model).fc8.weight.detach().flatten()
     assert np.corrcoef(actual, expected)[0, 1] > 0.999

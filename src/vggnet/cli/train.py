@@ -75,7 +75,7 @@ def train(
     scales: Annotated[
         str | None,
         Option(
-            metavar="N[,N]", help="Resize the shorter side to this, or to a length in this range.  [default: 224,288]"
+            metavar="N[,N]", help="Resize the shorter side to this, or to a length in this range.  [default: 224,320]"
         ),
     ] = None,
     protocol: options.Protocol = None,

@@ -36,6 +36,8 @@ ENOUGH_SCORED = 500
 """Further folds are fitted only until this many images have a score."""
 PENALTY = 0.1
 """That of the logistic regression, for features whose variances add up to 1."""
+REFIT_PENALTY = 1.0
+"""Tuned features tell their own training images apart too easily, so their classes get a stronger one."""
 RIDGE_PENALTIES = np.logspace(-2, 3, 11)
 ABSENT_SCORE = -10.0
 """The score of a class or a label of which the probe sees no image."""
@@ -85,12 +87,18 @@ def refit_output_layer(net: Network, context: RunContext, progress: Progress) ->
             raise VGGError(f"{path} can no longer be read ({image}): put it back, and the run can resume")
         rows.append(np.mean([views.mean(axis=0) for views in image.members[0].stacked()], axis=0))
     targets = context.data.training_targets(examples).astype(float)
-    _set_output_layer(net, *_fit_for(context)(_gathered(rows, group), targets))
+    features = _gathered(rows, group)
+    weight, bias = _fit_for(context)(features, targets)
+    if context.recipe.predicts_classes:
+        smoother, _ = _fit_for(context, REFIT_PENALTY)(features, targets)
+        # The scores keep the probe's spread, for which the calibration was found.
+        weight = smoother * _spread(features @ weight.T) / _spread(features @ smoother.T)
+    _set_output_layer(net, weight, bias)
 
 
-def _fit_for(context: RunContext) -> Fit:
+def _fit_for(context: RunContext, class_penalty: float = PENALTY) -> Fit:
     fits: dict[str, Fit] = {
-        "classify": partial(_fit_classes, balance=context.recipe.balance),
+        "classify": partial(_fit_classes, balance=context.recipe.balance, penalty=class_penalty),
         "multi-label": _fit_labels,
         "regress": _fit_numbers,
     }
@@ -167,7 +175,7 @@ def _spread(features: Matrix) -> float:
     return float(np.sqrt(features.var(axis=0).sum())) or 1
 
 
-def _fit_classes(features: Matrix, targets: Matrix, balance: bool) -> tuple[Matrix, Matrix]:
+def _fit_classes(features: Matrix, targets: Matrix, balance: bool, penalty: float) -> tuple[Matrix, Matrix]:
     """Fit a logistic regression to the features' directions. With no intercept, their lengths change no ranking."""
     from sklearn.linear_model import LogisticRegression  # which takes a second that other recipes can spare
 
@@ -177,7 +185,7 @@ def _fit_classes(features: Matrix, targets: Matrix, balance: bool) -> tuple[Matr
     weight = np.zeros((targets.shape[1], features.shape[1]))
     if is_present.sum() > 1:
         class_weight = "balanced" if balance else None
-        regression = LogisticRegression(alpha=PENALTY, fit_intercept=False, class_weight=class_weight, max_iter=300)
+        regression = LogisticRegression(alpha=penalty, fit_intercept=False, class_weight=class_weight, max_iter=300)
         rows = regression.fit(features / spread, targets.argmax(axis=1)).coef_ / spread
         weight[is_present] = rows if len(rows) > 1 else np.vstack([-rows, rows]) / 2  # two classes get their difference
     return weight, np.where(is_present, 0, ABSENT_SCORE)

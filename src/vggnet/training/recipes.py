@@ -35,7 +35,7 @@ ADDED_IN_FORMAT_2: dict[str, Any] = {
 """Each is off in format 1."""
 
 _JITTERED = (TrainingStage((224, 320)),)
-FINETUNE_IN_FORMAT_1: dict[str, Any] = {"head": "pooled", "epochs": 15, "keep": "best", "stages": _JITTERED}
+FINETUNE_IN_FORMAT_1: dict[str, Any] = {"head": "pooled", "epochs": 15, "keep": "best"}
 _TRANSFER = Recipe(pretrained=True, freeze_statistics=True, batch=16, epochs=15, schedule="linear", stages=_JITTERED)
 """What `finetune` and `localise` share."""
 
@@ -55,7 +55,6 @@ RECIPES = {
         balance=True,
         calibrate=True,
         keep="last",
-        stages=(TrainingStage((224, 288)),),
     ),
     "paper": Recipe(
         dropout=0.5,
