@@ -1,4 +1,4 @@
-"""Exported ONNX files, run by the lines in docs/export.md: their largest difference from `vgg classify`.
+"""Exported ONNX files, run by the lines in docs/reference/export.md: their largest difference from `vgg classify`.
 
 python benchmarks/deployment.py PHOTOS COUNT MODEL...
 """

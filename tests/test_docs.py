@@ -7,7 +7,7 @@ from support import ROOT
 
 from vggnet import cli
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*/*.md"))]
 EXAMPLES = {page.name: re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL) for page in PAGES}
 del EXAMPLES["export.md"]  # weights/test_deployment.py runs them, on exported models
 STATED_VALUE = re.compile(r"^(\w+ = )?(\S.*?)  # (\(\d[\d, ]*\)|\d+(?:\.\d+)?).*", re.MULTILINE)

@@ -1,9 +1,9 @@
-"""The lines in docs/export.md that run an ONNX file without vggnet."""
+"""The lines in docs/reference/export.md that run an ONNX file without vggnet."""
 
 import re
 from pathlib import Path
 
-PAGE = Path(__file__).parents[2] / "docs/export.md"
+PAGE = Path(__file__).parents[2] / "docs/reference/export.md"
 USUAL, END_TO_END = re.findall(r"```python\n(.*?)```", PAGE.read_text("utf-8"), re.DOTALL)
 
 

@@ -18,7 +18,7 @@ SETTINGS = {setting.name for setting in fields(Recipe)} - {"stages"} | {"scales"
 
 
 def test_the_manuals_table_names_every_setting():
-    table = (ROOT / "docs/train.md").read_text("utf-8").partition("| setting | |")[2].partition("\n\n")[0]
+    table = (ROOT / "docs/reference/train.md").read_text("utf-8").partition("| setting | |")[2].partition("\n\n")[0]
     assert set(re.findall(r"`(\w+)`", " ".join(row.split("|")[1] for row in table.splitlines()[1:]))) == SETTINGS
 
 

@@ -11,7 +11,7 @@ A new layer type needs:
 - weights/formats/onnx.py: its ONNX operator; to read it from other libraries' files, assembly.py and their readers;
 - analysis/costs.py: its costs; analysis/explanation.py too, if it has weights or a window;
 - plots/networks.py: a row in `KEYS_BY_KIND` or `HIDDEN_LAYERS`;
-- docs/describe.md's table of kinds, and the random layers in tests/engine/ and tests/support/chains.py.
+- docs/reference/describe.md's table of kinds, and the random layers in tests/engine/ and tests/support/chains.py.
 
 For an activation, also search for `ReLU`: tasks/locate/heat.py, nn/grow.py, nn/init.py and analysis/ assume that one.
 

@@ -15,5 +15,5 @@ A new format is one new module here, which imports its library only when it is u
   `caffe` is the shortest example. In `detect`, add a branch to `_identify` and its name to the last refusal there, and
   remove any row of `NOT_WEIGHTS` that refuses it. Add its extension to `WEIGHT_FORMATS` in utils/files.py.
 - To write it, give the module `write(model, path, float16)`, and add a row to `WRITERS` in weights/export.py.
-- List it above, and in docs/other-libraries.md or docs/export.md.
+- List it above, and in docs/reference/other-libraries.md or docs/reference/export.md.
 """
