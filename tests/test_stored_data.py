@@ -14,6 +14,9 @@ import torch
 from support import ROOT, relative_error
 
 import vggnet
+from vggnet.architecture import Architecture, Conv, ReLU
+from vggnet.tasks.evaluate.journal import fingerprint
+from vggnet.weights import Convention, Model
 
 STORED = ROOT / "tests/data/release1"
 MODEL = STORED / "model.safetensors"
@@ -116,3 +119,10 @@ def test_a_float16_model_with_several_labels_and_a_threshold(images):
     ((_, probabilities),) = classifier.outputs([images / "b/3.ppm"])
     assert (classifier.task.name, classifier.task.thresholds) == ("multi-label", (("b", 0.25),))
     np.testing.assert_allclose(probabilities, np.load(ROOT / "tests/data/version5_outputs.npy"), atol=1e-5)
+
+
+def test_a_models_fingerprint_stays_the_same():
+    """A run that began from a network names its starting file by this hash, and resumes only under the same name."""
+    architecture = Architecture("tiny", (Conv("conv", channels=2), ReLU("relu")), 8)
+    tensors = {key: np.ones(shape, np.float32) for key, shape in architecture.tensor_shapes.items()}
+    assert fingerprint(Model(architecture, tensors, Convention(), ())).startswith("d4244591c4ec")

@@ -30,6 +30,12 @@ def test_the_papers_networks(letter, name, parameters, weight_layers):
         assert sum(parameter.numel() for parameter in vggnet.create(name).parameters()) == parameters
 
 
+def test_the_repr_is_one_short_line():
+    assert repr(build("vgg16")) == "<Architecture vgg16: 38 layers, conv1_1 to fc8, input 3x224x224>"
+    lone = Architecture("lone", (ReLU("relu"),), 8, in_channels=1, image_width=12)
+    assert repr(lone) == "<Architecture lone: 1 layer, relu, input 1x8x12>"
+
+
 def test_variations_reach_the_module():
     net = vggnet.create("vgg16_c", classes=3, width=0.25, blocks=[1, 2, 4], hidden=20, size=32, batch_norm=True)
     shapes = {key: tuple(tensor.shape) for key, tensor in net.named_parameters() if tensor.ndim == 4}

@@ -141,7 +141,7 @@ def test_the_description_shows_both_sides():
 
 def test_a_square_shows_neither_field():
     square = oblong(3, 3)
-    assert "width" not in repr(square) + json.dumps(square.to_data())
+    assert "width" not in square.definition + json.dumps(square.to_data())
     assert square.layers[3].has_plain_window and not oblong().layers[3].has_plain_window
 
 

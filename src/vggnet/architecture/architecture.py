@@ -82,6 +82,13 @@ class Architecture:
                 raise VGGError(f"{outputs} outputs cannot be class scores followed by {self.regression} boxes")
 
     def __repr__(self) -> str:
+        count = len(self.layers)
+        span = f"1 layer, {self.names[0]}" if count == 1 else f"{count} layers, {self.names[0]} to {self.names[-1]}"
+        return f"<Architecture {self.name}: {span}, input {self.input_shape}>"
+
+    @property
+    def definition(self) -> str:
+        """Every field as text. Stored runs hold a hash of this, so it must stay the same for the same architecture."""
         names = (one.name for one in fields(self) if one.metadata != OPTIONAL or getattr(self, one.name) != one.default)
         return f"{type(self).__name__}({', '.join(f'{name}={getattr(self, name)!r}' for name in names)})"
 

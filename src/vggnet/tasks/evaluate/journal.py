@@ -103,7 +103,7 @@ class Journal:
 
 def fingerprint(model: Model) -> str:
     """Return a hash of everything in a model that decides its scores."""
-    digest = hashlib.sha256(repr((model.architecture, model.convention, model.labels)).encode())
+    digest = hashlib.sha256(f"({model.architecture.definition}, {model.convention!r}, {model.labels!r})".encode())
     tensors = Snapshot.of(model.tensors)
     for key in sorted(tensors):
         for block in tensors.blocks(key):
