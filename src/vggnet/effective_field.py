@@ -92,7 +92,11 @@ def effective_fields(
     """Measure each layer's field by the input gradient of the sum of its channels at a photo's centre.
 
     Each photo counts equally. By default `layers` are each block's last convolution. A network in train mode is
-    refused. `device` is for a model that is given by its name or file.
+    refused. `device` is for a model that is given by its name or file. `skip_unreadable` lists bad photos in the
+    result's `unreadable`, in place of raising `PictureError`.
+
+    Photos are rescaled to a shorter side of 8/7 of the training size, or more where a field needs it to stay clear of
+    the padding. A field may span up to MAX_FIELD pixels, and the network must take RGB or grey.
     """
     net = model if isinstance(model, NetworkBase) else load(model, convention=convention).to(find_device(device))
     if net.training:

@@ -1,4 +1,12 @@
-"""Counts an architecture's parameters, compute and memory: by layer, by block and in total."""
+"""Counts an architecture's parameters, compute and memory: by layer, by block and in total.
+
+MACs count convolutions and fully connected layers alone, as PyTorch's FLOP counter does.
+
+Training memory is what autograd saves on a CPU. A ReLU keeps its output, dropout its mask, a global average pool
+nothing, and the other layers their input. A max-pool also keeps an index for each output, and RepVGG's branches what
+their convolutions give. Uneven padding, or any but zeros, keeps a padded copy. LRN is counted with one divisor for each
+output, though PyTorch keeps more.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -164,7 +172,11 @@ class CostSheet:
         return f"{self.input.height}x{self.input.width}, batch {self.batch}, {self.dtype}"
 
     def to_data(self) -> dict[str, Any]:
-        """Return the totals, the parts and the layers for JSON."""
+        """Return the totals, the parts and the layers for JSON.
+
+        The document itself has the total's `Cost`. Each part and layer also has `parameter_share` and `mac_share`, as
+        fractions. A RepVGG's training form adds the plain form's total as `fused`.
+        """
 
         def part(cost: Cost) -> dict[str, Any]:
             parameter_share, mac_share = share(cost.parameters, self.parameters), share(cost.macs, self.macs)

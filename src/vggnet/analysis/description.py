@@ -87,7 +87,8 @@ def describe(
     """Return the exact costs of a name, an architecture file, a saved model or a network, without running it.
 
     `size` is the input's side, or its height and width; it leaves the layers alone. `train_size` is `create`'s `size`,
-    to which fc6 is fitted. The other changes are `create`'s too.
+    to which fc6 is fitted. The other changes are `create`'s too. `batch` multiplies compute and activations, and
+    `dtype` applies to weights and activations. A network is described as it is now, with any replaced layer.
 
     >>> describe("vgg19").against("vgg16").changes["parameters"].difference
     5309696

@@ -1,4 +1,8 @@
-"""The VGG family and its relatives side by side, with their published errors on ImageNet's validation set."""
+"""The VGG family and its relatives side by side, with their published errors on ImageNet's validation set.
+
+GoogLeNet and ResNet-50 have branches that an `Architecture` cannot express. Their rows are cited from torchvision's
+weight records, and have `"computed": false` in JSON.
+"""
 
 from dataclasses import dataclass
 from functools import partial

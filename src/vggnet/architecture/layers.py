@@ -8,7 +8,7 @@ A new layer type needs:
 - engine/cpu/: a forward and a backward kernel in kernels/, with their job in kernels/jobs.py and their names in
   runtime/compiler.py's `LIBRARIES`; a branch in plan/forward.py and plan/backward.py; in plan/tape.py, what it saves;
 - engine/device/: a `Step` in steps.py, and a line in triton/steps.py's `step_for` that leaves its stages to that;
-- weights/formats/onnx.py: its ONNX operator; to read it from other libraries' files, assembly.py and their readers;
+- weights/formats/onnx/: its ONNX operator; to read it from other libraries' files, assembly.py and their readers;
 - analysis/costs.py: its costs; analysis/explanation.py too, if it has weights or a window;
 - plots/networks.py: a row in `KEYS_BY_KIND` or `HIDDEN_LAYERS`;
 - docs/reference/describe.md's table of kinds, and the random layers in tests/engine/ and tests/support/chains.py.

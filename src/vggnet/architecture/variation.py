@@ -25,11 +25,11 @@ class Changes(TypedDict, total=False):
     fused: bool
     """A RepVGG's plain form, as with the suffix `_fused`."""
     width: float
-    """A factor on the channel counts of the trunk and the head; 1."""
+    """A factor on the channel counts of the trunk and the head, but not the classes, of up to 16; 1."""
     blocks: Sequence[int]
-    """The number of convolutions in each block of a VGG or a RepVGG."""
+    """The number of convolutions in each block of a VGG or a RepVGG given by name. Any number of blocks works."""
     kernel: int
-    """The side of the filters in the convolutions that keep their map's size. Those of 1x1 stay."""
+    """The odd side of the filters in the convolutions that keep their map's size. Those of 1x1 stay."""
     hidden: int
     """The channels of fc6 and fc7; 4096 times `width`."""
     dropout: float
@@ -42,7 +42,7 @@ class Variation(Changes, total=False):
     """What `build` and `resolve` can change."""
 
     size: int
-    """The side of a training image, which sets fc6's kernel; 224."""
+    """The side of a training image, to which fc6, or an average pool over the last map, is fitted; 224."""
 
 
 def vary(architecture: Architecture, **variation: Unpack[Variation]) -> Architecture:

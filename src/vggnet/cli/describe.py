@@ -49,25 +49,41 @@ def describe(
             help="A name such as vgg19, E or alexnet, an architecture file or a saved model. By default, vgg16."
         ),
     ] = None,
-    against: Annotated[str | None, Option(metavar="MODEL", help="Show what changes from this one.")] = None,
+    against: Annotated[
+        str | None, Option(metavar="MODEL", help="Compare with this model, matching layers by name.")
+    ] = None,
     explain: Annotated[str | None, Option(metavar="LAYER", help="Work through one layer's formulas.")] = None,
     memory: Annotated[bool, Option("--memory", help="Show each layer's memory in place of its compute.")] = False,
-    family: Annotated[bool, Option("--family", help="Set A to E beside their relatives.")] = False,
-    small_filters: Annotated[bool, Option("--small-filters", help="Set stacks of 3x3 against large filters.")] = False,
-    size: Annotated[str | None, Option(metavar="N|HxW", help="The input. The layers stay as they are.")] = None,
-    batch: Annotated[int | None, Option(metavar="N", help="The batch size. By default, 1.")] = None,
-    dtype: Annotated[
-        str | None, Option(metavar="TYPE", help="float32 (the default), float64, float16, bfloat16 or int8.")
+    family: Annotated[
+        bool, Option("--family", help="Compare A to E and their relatives. A model or a change adds a row.")
+    ] = False,
+    small_filters: Annotated[
+        bool, Option("--small-filters", help="Compare stacks of 3x3 with 5x5 to 11x11, or with --kernel.")
+    ] = False,
+    size: Annotated[
+        str | None,
+        Option(metavar="N|HxW", help="Input size (default: the training size). The layers stay as they are."),
     ] = None,
-    blocks: Annotated[str | None, Option(metavar="N,N,...", help="What if: convolutions in each block.")] = None,
-    width: Annotated[float | None, Option(metavar="FACTOR", help="What if: a factor on the channels.")] = None,
-    kernel: Annotated[int | None, Option(metavar="N", help="What if: the filters' side.")] = None,
+    batch: Annotated[int | None, Option(metavar="N", help="Batch size (default: 1).")] = None,
+    dtype: Annotated[
+        str | None,
+        Option(
+            metavar="TYPE", help="Of weights and activations: float32 (default), float64, float16, bfloat16 or int8."
+        ),
+    ] = None,
+    blocks: Annotated[
+        str | None, Option(metavar="N,N,...", help="What if: convolutions in each block of a named VGG or RepVGG.")
+    ] = None,
+    width: Annotated[
+        float | None, Option(metavar="FACTOR", help="What if: multiply the channels, by up to 16.")
+    ] = None,
+    kernel: Annotated[int | None, Option(metavar="N", help="What if: this odd kernel size. 1x1 layers stay.")] = None,
     batch_norm: Annotated[bool, Option("--batch-norm", help="What if: batch norm after each convolution.")] = False,
-    fused: Annotated[bool, Option("--fused", help="A RepVGG's plain form, as the engine runs it.")] = False,
+    fused: Annotated[bool, Option("--fused", help="Fuse a RepVGG's branches, as the engine does.")] = False,
     classes: Annotated[int | None, Option(metavar="N", help="What if: the number of classes.")] = None,
     hidden: Annotated[int | None, Option(metavar="N", help="What if: the channels of fc6 and fc7.")] = None,
     train_size: Annotated[int | None, Option(metavar="N", help="What if: fc6 is fitted to this input.")] = None,
-    trunk: Annotated[bool, Option("--trunk", help="Leave out the head.")] = False,
+    trunk: Annotated[bool, Option("--trunk", help="Leave out the classifier head.")] = False,
     effective: Annotated[
         list[Path] | None,
         Option(
@@ -76,7 +92,10 @@ def describe(
             readable=False,
         ),
     ] = None,
-    layer: Annotated[list[str] | None, Option(metavar="NAME", help="A layer for --effective; repeatable.")] = None,
+    layer: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="A layer for --effective (default: each block's last); repeatable."),
+    ] = None,
     convention: Convention = None,
     architecture: Annotated[
         str | None, Option(metavar="FILE", help="The layers of a state dict whose layout is not known, as .json.")
@@ -89,7 +108,11 @@ def describe(
     overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
-    """Give an architecture's exact costs, or compare two."""
+    """Count an architecture's parameters, FLOPs and memory, or compare two.
+
+    With --against, the options --size, --batch, --dtype and --trunk apply to both models, and each "What if" to the
+    first alone. Without --size, each model is at its own training size.
+    """
     from vggnet import analysis
     from vggnet.architecture import file_format
 

@@ -19,15 +19,30 @@ def show(
     images: Annotated[
         list[Path] | None, Argument(help="An image; for units, any images or folders to search.", readable=False)
     ] = None,
-    layer: Annotated[list[str] | None, Option(metavar="NAME", help="A layer, such as relu3_3. Repeatable.")] = None,
-    channels: Annotated[str | None, Option(metavar="N,...", help="The layer's channels, as in 3,40 or 0-15.")] = None,
-    classes: Annotated[list[str] | None, Option("--class", metavar="NAME", help="A class. Repeatable.")] = None,
+    layer: Annotated[
+        list[str] | None, Option(metavar="NAME", help="A layer, such as relu3_3; vgg describe lists them. Repeatable.")
+    ] = None,
+    channels: Annotated[
+        str | None, Option(metavar="N,...", help="Up to 1,024 of the layer's channels, as in 3,40 or 0-15.")
+    ] = None,
+    classes: Annotated[
+        list[str] | None, Option("--class", metavar="NAME", help="A class to explain or draw. Repeatable.")
+    ] = None,
     method: Annotated[
         list[str] | None,
         Option(metavar="NAME", help="For saliency: gradient, smoothgrad, grad-cam or layer-cam. Repeatable."),
     ] = None,
-    scale: Annotated[int | None, Option(metavar="N", help="Shorter side of the image, in pixels.")] = None,
-    steps: Annotated[int | None, Option(metavar="N", help="Optimiser steps, or SmoothGrad's noisy copies.")] = None,
+    scale: Annotated[
+        int | None,
+        Option(metavar="N", help="Shorter side of the image (default: the training size; units 128; dream up to 512)."),
+    ] = None,
+    steps: Annotated[
+        int | None,
+        Option(
+            metavar="N",
+            help="Optimiser steps (default: units 120, inversion 150, dream 60), or SmoothGrad's copies (32).",
+        ),
+    ] = None,
     seed: Annotated[int | None, Option(metavar="N", help="Seed of the noise and the jitter (default: 0).")] = None,
     arrays: Annotated[Path | None, Option(metavar="FILE.npz", help="Also save the numbers behind the figure.")] = None,
     model: options.Model = "vgg16",

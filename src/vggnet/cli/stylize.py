@@ -35,21 +35,30 @@ def stylize(
     size: Annotated[
         int | None, Option(metavar="N", help="Longer side of the output in pixels (default: 512, or that of --init).")
     ] = None,
-    strength: Annotated[float, Option(metavar="X", help="Style weight: higher keeps less of the content.")] = 1.0,
-    style_scale: Annotated[float, Option(metavar="X", help="Size of the style's strokes and patterns.")] = 1.0,
-    blend: Annotated[str | None, Option(metavar="X,...", help="Weight of each style image, as in 3,1.")] = None,
+    strength: Annotated[
+        float, Option(metavar="X", help="Style weight: higher keeps less of the content. Try 0.2 or 5.")
+    ] = 1.0,
+    style_scale: Annotated[
+        float, Option(metavar="X", help="Factor on the size of the style's strokes and patterns.")
+    ] = 1.0,
+    blend: Annotated[
+        str | None, Option(metavar="X,...", help="Weight of each style image, as in 3,1 (default: equal).")
+    ] = None,
     keep_colours: Annotated[
-        bool, Option("--keep-colours", "--keep-colors", help="Keep the content image's colours.")
+        bool, Option("--keep-colours", "--keep-colors", help="Keep the photo's colours, and paint only the brightness.")
     ] = False,
     mask: Annotated[
         Path | None, Option(metavar="FILE", help="Paint only where this image is white, or opaque if it is a cut-out.")
     ] = None,
     init: Annotated[
-        Path | None, Option(metavar="FILE", help="Go on from this image, such as an earlier result.")
+        Path | None, Option(metavar="FILE", help="Continue from this image, such as an earlier result.")
     ] = None,
     texture: Annotated[bool, Option("--texture", help="Take every image as a style, and make a texture.")] = False,
     seed: Annotated[int, Option(metavar="N", help="Seed of the noise that a texture starts from.")] = 0,
-    steps: Annotated[int | None, Option(metavar="N", help="Iterations at full size (default: 32 at 512 px).")] = None,
+    steps: Annotated[
+        int | None,
+        Option(metavar="N", help="Iterations at full size (default: 32 at 512 px, fewer above). Smaller sizes follow."),
+    ] = None,
     bits: Annotated[int | None, Option(metavar="8|16", help="Bits a channel in a TIFF (default: 16).")] = None,
     estimate: Annotated[bool, Option("--estimate", help="Print the time and memory it would take, and stop.")] = False,
     preview: Annotated[
@@ -59,7 +68,14 @@ def stylize(
     convention: options.Convention = None,
     pixel_range: options.PixelRange = None,
     memory: Annotated[
-        float | None, Option(metavar="GB", min=0.1, max=100_000, help="Memory for activations; above it, use tiles.")
+        float | None,
+        Option(
+            metavar="GB",
+            min=0.1,
+            max=100_000,
+            help="Memory for activations, above which it works in tiles (default: half of what is free, "
+            "or on a CPU 1.2 above 4.2 megapixels).",
+        ),
     ] = None,
     overwrite: options.Overwrite = False,
     threads: options.Threads = None,

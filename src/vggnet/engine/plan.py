@@ -1,4 +1,8 @@
-"""Plans a call: which layers run, and how they are grouped into stages that one kernel each can take."""
+"""Plans a call: which layers run, and how they are grouped into stages that one kernel each can take.
+
+A convolution takes its batch norm, ReLU and max-pool into its stage, unless the caller has asked for a layer in between
+or the back end's `fuses_pool` declines. RepVGG's branches never get here: they are fused when the snapshot is taken.
+"""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace

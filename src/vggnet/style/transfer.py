@@ -125,7 +125,8 @@ class StyleTransfer:
     `style_scale` sizes its strokes. Several styles are mixed in the proportions of `blend`. `keep_colours` transfers
     only the brightness (Gatys et al., arXiv 1606.05897). `mask` is white where to paint. `init` is an image to go on
     from. Without content it makes a texture from the noise of `seed` (Gatys et al., arXiv 1505.07376). `steps` are
-    those at the last size. `memory` is the budget for activations, in bytes.
+    those at the last size. `memory` is the budget for activations, in bytes: by default half of what is free, or
+    on a CPU 1.2 GB above 4.2 megapixels. `model` needs relu1_1 to relu5_1 and relu4_2.
     """
 
     def __init__(

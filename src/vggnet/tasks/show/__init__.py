@@ -57,7 +57,23 @@ def show(
     - `inversion`: the image rebuilt from a layer's output.
     - `dream`: the image with what a layer sees in it amplified.
 
-    `scale` is the image's shorter side. `steps` counts the optimiser's steps, or SmoothGrad's noisy copies.
+    `scale` is the image's shorter side. `steps` counts the optimiser's steps, or SmoothGrad's noisy copies. The same
+    `seed` repeats a result. `progress=tqdm.tqdm` shows a bar.
+
+    In VGG-16 the defaults and the result's `arrays` are:
+
+        view       layer         scale                steps  arrays
+        filters    conv1_1                                   by convolution, (filters, inputs, h, w)
+        maps       block's last  224                         by layer, (channels, h, w)
+        saliency   relu5_3       224                  32     by method, (rows, H, W); the rows' `indices`
+        units      relu4_3       128, or 224 in head  120    by layer, (channels, H, W, 3)
+        patches    relu4_3       224                         by layer, (channels, 9, S, S, 3)
+        inversion  relu3_3       224                  150    by layer, (H, W, 3)
+        dream      relu4_3       its own, up to 512   60     `dream`, (H, W, 3)
+
+    Images are RGB bytes, and `image` is the input, rescaled but not cropped. The arrays of `filters` and `maps` have
+    all channels unless `channels` chooses some. Patches also have `LAYER_activations`, `LAYER_paths` and `LAYER_boxes`,
+    in the original's pixels. A channel that fires in fewer than nine places gets white patches with NaN activations.
 
     >>> show("maps", "examples/cat.jpg", layer="relu3_3")
     <Shown image: (224, 336, 3), relu3_3: (256, 56, 84)>

@@ -48,7 +48,10 @@ def _conv_of(subject: Subject, layer: str, convs: Sequence[Conv]) -> Conv:
 
 
 def _grid(weight: Floats, captions: Sequence[str], heading: str, sees_image: bool) -> Grid:
-    """Return a tile for each of the (filters, inputs, h, w): a patch of colour, or a mosaic of its kernels."""
+    """Return a tile for each of the (filters, inputs, h, w): a patch of colour, or a mosaic of its kernels.
+
+    Each patch of colour is scaled by its own largest weight.
+    """
     columns = 4 if not sees_image else 8 if len(weight) <= 32 else 16
     if sees_image and weight.shape[1] == 3:
         peaks = np.abs(weight).max(axis=(1, 2, 3), keepdims=True)

@@ -46,7 +46,8 @@ def saliency(
 ) -> Shown:
     """Show a row of maps for each class, by default the top one. `layer` is the one that Grad-CAM weighs.
 
-    With `channels`, or in a model without classes, the rows are for channels of `layer`.
+    With `channels`, or in a model without classes, the rows are for channels of `layer`. A class's score is its logit,
+    averaged over the image. Heat maps are stretched over the image and to [0, 1], as pytorch-grad-cam's are.
     """
     methods = [check_choice("method", name, CAPTIONS) for name in method]
     if layer and len(layer) > 1:

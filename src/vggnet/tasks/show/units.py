@@ -1,4 +1,9 @@
-"""The images that most excite a channel or a class, found by gradient ascent (activation maximisation)."""
+"""The images that most excite a channel or a class, found by gradient ascent (activation maximisation).
+
+A channel's mean is raised from a grey start, at three growing sizes. To get structure and not noise, the steps are in a
+Fourier basis of decorrelated colours, the image is jittered, and total variation and extremes of brightness are
+penalised. The layer's ReLU has a leak, so that a channel that is off can be found.
+"""
 
 from collections.abc import Iterator, Sequence
 from functools import partial

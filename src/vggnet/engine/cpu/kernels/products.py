@@ -1,4 +1,8 @@
-"""The matrix products: the inner loops where nearly all the time goes."""
+"""The matrix products: the inner loops where nearly all the time goes.
+
+After a change, read the assembly for each target, since LLVM readily spills registers with 24 sums. A slow test checks
+that for the integer product.
+"""
 
 from collections.abc import Callable
 from itertools import product

@@ -1,5 +1,8 @@
 """Rounds Winograd's transformed operands to 16-bit integers, for `precision="fast"`.
 
+The transforms amplify rounding too much for bfloat16 or int8, and x86 multiplies pairs of 16-bit integers in one
+instruction. Maps and sums stay float32. Integer weights are made in cache, and only their scales are stored.
+
 Each run of up to DEPTH channels is scaled to a Euclidean length of at most LENGTH. By the Cauchy-Schwarz inequality the
 sum of two runs' products then fits 32 bits, whatever the data. So nothing is calibrated or clipped, and no image
 affects another. A run keeps its *step*, the value of one unit, as a float. That is NaN if any of its values is.

@@ -4,6 +4,9 @@ On a flat background neighbours are equal, as are two images' features where the
 across a tile, so a pool's winner or a difference's sign would draw the tiles into the gradient. No tolerance can tell
 that rounding from a small real difference. So each pixel gets a hash of the input in its receptive field, and only
 pixels with the same hash can be tied.
+
+In a pool the first of the tied pixels wins, as in PyTorch, and an L1 distance has no gradient between tied pixels.
+Other code may change a map between two calls, so tied pixels must also agree to within MAX_ROUNDING.
 """
 
 import numpy as np

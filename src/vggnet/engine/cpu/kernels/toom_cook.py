@@ -1,6 +1,9 @@
 """The matrices of Winograd's F(tile, kernel), by Toom-Cook interpolation (Lavin & Gray, arXiv 1509.09308).
 
 Along one axis, `tile` outputs are `outputs @ ((weights @ w) * (inputs @ x))`, with `tile + kernel - 1` products.
+
+Tiles of 7 divide VGG's sides from 224 down to 14 exactly. Their points are symmetric and leave out zero, which
+amplifies rounding 49 times, against 201 for the usual points.
 """
 
 from typing import NamedTuple

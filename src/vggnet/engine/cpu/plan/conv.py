@@ -1,5 +1,14 @@
 """Which method a convolution gets, and how each method cuts it into tiles and tasks.
 
+    WINOGRAD     3x3 and 5x5 with a stride of 1. A cost model picks the tile, and tiles span the images of a batch.
+    STEM         3x3 on an image's few channels: direct.
+    STRIDED      3x3 and 5x5 with a stride of 2: direct, on a copy of each output's window.
+    TINY_SPARSE  Wide layers on up to 16 pixels: direct, over lists of the nonzero inputs.
+    SPARSE       The same for the head and for any other convolution.
+
+Groups run as ordinary convolutions on slices of the channels. The input's gradient is a forward convolution on flipped,
+transposed weights, or after SPARSE a matrix product for each tap.
+
 Each sum is added up in a fixed order, so the number of threads changes only the weights' gradient. The batch size
 changes only gradients, since in a forward pass the method and the tile depend on the layer and the map alone.
 """

@@ -1,4 +1,9 @@
-"""Packs weights into panels: the order in which the kernels read them."""
+"""Packs weights into panels: the order in which the kernels read them.
+
+A large head is at first read where it lies, such as in a mapped file. `CpuEngine` packs it once those slower calls have
+cost as much as packing would. Both kernels add up in the same order, so that changes no result. With the precision
+"fast", a large head is rounded to bfloat16 on every processor.
+"""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import partial

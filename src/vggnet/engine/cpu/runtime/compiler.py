@@ -1,6 +1,10 @@
 """Compiles the kernels once per machine, and loads their machine code from the user's cache after that.
 
 Numba's own cache would first import and set up its compiler, which costs 0.7 s and 70 MB in every process.
+
+Each of the `LIBRARIES` is one file of machine code with a checksum, named by a hash of engine/cpu's source, LLVM's
+version and the processor. It goes to NUMBA_CACHE_DIR or the user's cache folder, never into the install. A damaged file
+is rebuilt, and an unused one is deleted after 30 days. Without a writable folder, each process compiles and says why.
 """
 
 import hashlib

@@ -1,4 +1,9 @@
-"""A program: a list of kernel calls for arrays of one shape, which runs on several threads."""
+"""A program: a list of kernel calls for arrays of one shape, which runs on several threads.
+
+Every thread runs the whole program without the interpreter's lock, in kernels/worker.py's loop. The calling thread
+takes part, so a call finishes even if no other arrives, which makes it safe from several threads and after a fork.
+Numba's thread pools are not used. With an `external_pool`, such as PyTorch's, a call waits for all of that pool.
+"""
 
 import ctypes
 import sys

@@ -1,4 +1,7 @@
-"""CUDA graphs for small inputs, whose kernels take less time to run than to launch."""
+"""CUDA graphs for small inputs, whose kernels take less time to run than to launch.
+
+A frozen network's third call at a shape captures a graph, which waits for the GPU once. Losses do not use graphs.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Hashable
