@@ -1,4 +1,4 @@
-"""Exported ONNX files, run by the lines in docs/reference/export.md: their largest difference from `vgg classify`.
+"""Exported ONNX files, run as the manual shows: their largest difference from `vgg classify`.
 
 python benchmarks/deployment.py PHOTOS COUNT MODEL...
 """
@@ -13,12 +13,13 @@ from PIL import Image
 import vggnet
 from vggnet import images
 
-sys.path.append(str(Path(__file__).parent.parent / "tests/support"))
-from documented import end_to_end_predictor, predictor
+sys.path.extend(str(Path(__file__).parent.parent / folder) for folder in ("examples", "tests/support"))
+from documented import end_to_end_predictor
+from onnx_predict import Predictor
 
 EXPORTS = {
-    "the documented lines": ({}, predictor),
-    "float16": ({"float16": True}, predictor),
+    "the example program": ({}, Predictor),
+    "float16": ({"float16": True}, Predictor),
     "end to end": ({"end_to_end": True}, end_to_end_predictor),
 }
 
@@ -38,7 +39,7 @@ for model in sys.argv[3:]:
     for name, (options, load) in EXPORTS.items():
         with TemporaryDirectory() as folder:
             vggnet.export(model, file := Path(folder, "model.onnx"), **options)
-            found = np.array(list(map(load(file, photos[0]), photos)))
+            found = np.array(list(map(load(file), photos)))
             errors = np.abs(found - expected).max(axis=1)
             changed = np.sum(found.argmax(axis=1) != expected.argmax(axis=1))
             print(

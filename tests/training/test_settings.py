@@ -17,9 +17,10 @@ from vggnet.weights import task
 SETTINGS = {setting.name for setting in fields(Recipe)} - {"stages"} | {"scales"}
 
 
-def test_the_manuals_table_names_every_setting():
-    table = (ROOT / "docs/reference/train.md").read_text("utf-8").partition("| setting | |")[2].partition("\n\n")[0]
-    assert set(re.findall(r"`(\w+)`", " ".join(row.split("|")[1] for row in table.splitlines()[1:]))) == SETTINGS
+def test_the_manual_names_only_options_that_exist():
+    options = typer.main.get_command(cli.build_app([])).commands["train"].params
+    named = set(re.findall(r"`(--[\w-]+)", (ROOT / "docs/reference/train.md").read_text("utf-8")))
+    assert {"--folds"} < named <= {flag for option in options for flag in option.opts + option.secondary_opts}
 
 
 def test_every_setting_is_an_option_with_help():

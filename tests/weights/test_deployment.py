@@ -1,6 +1,8 @@
-"""Exported models give the answers of `vgg classify`, by the lines that the manual shows."""
+"""Exported models give the answers of `vgg classify`, through the example program and the manual's lines."""
 
 import json
+import runpy
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -8,11 +10,12 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from documented import end_to_end_predictor, predictor
+from documented import end_to_end_predictor
 from PIL import ExifTags, Image, ImageCms
-from support import CAT, random_net, relative_error
+from support import CAT, ROOT, random_net, relative_error
 
 import vggnet
+from examples.onnx_predict import Predictor
 from vggnet import VGGError
 from vggnet.images.protocols import Protocol
 from vggnet.weights import Task, open_model
@@ -71,35 +74,43 @@ def assert_same_answers(predict, net, photos):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_the_documented_lines(tmp_path, photos, case):
+def test_the_example(tmp_path, photos, case):
     vggnet.export(net := network(*CASES[case]), tmp_path / "net.onnx")
-    assert_same_answers(predictor(tmp_path / "net.onnx", CAT), net, photos)
+    assert_same_answers(Predictor(tmp_path / "net.onnx"), net, photos)
 
 
-def test_the_documented_lines_apply_the_pixel_range(tmp_path):
+def test_the_example_runs_as_a_program(tmp_path, monkeypatch, capsys):
+    vggnet.export(net := network(*CASES["usual"]), tmp_path / "net.onnx")
+    monkeypatch.setattr(sys, "argv", ["", str(tmp_path / "net.onnx"), str(CAT)])
+    runpy.run_path(str(ROOT / "examples/onnx_predict.py"), run_name="__main__")
+    best = vggnet.Classifier(net)(CAT)[0]
+    assert capsys.readouterr().out.splitlines()[1].split() == [f"{best.probability:.3f}", best.label]
+
+
+def test_the_example_applies_the_pixel_range(tmp_path):
     net = network(replace(DENSE, pixel_range=(100, 4095)), "classify", {"classes": 3})
     grey = np.asarray(Image.open(CAT).convert("L"), np.uint16)
     for gain in 9, 25:
         Image.fromarray(grey * gain).save(tmp_path / f"{gain}.png")
     vggnet.export(net, tmp_path / "net.onnx")
-    assert_same_answers(predictor(tmp_path / "net.onnx", CAT), net, sorted(tmp_path.glob("*.png")))
+    assert_same_answers(Predictor(tmp_path / "net.onnx"), net, sorted(tmp_path.glob("*.png")))
 
 
 @pytest.mark.parametrize("case", CASES | SEVERAL_CROPS)
 def test_preprocessing_inside_the_graph(tmp_path, photos, case):
     vggnet.export(net := network(*(CASES | SEVERAL_CROPS)[case]), tmp_path / "net.onnx", end_to_end=True)
     onnx.checker.check_model(tmp_path / "net.onnx", full_check=True)
-    assert_same_answers(end_to_end_predictor(tmp_path / "net.onnx", CAT), net, photos[:3])
+    assert_same_answers(end_to_end_predictor(tmp_path / "net.onnx"), net, photos[:3])
 
 
 def test_an_oblong_model_needs_its_preprocessing_inside(tmp_path, photos):
     model = network(Protocol("center", (35,), mirror=False), "classify", {"classes": 3}).to_model()
     net = vggnet.nn.network.Network.from_model(replace(model, architecture=replace(model.architecture, image_width=45)))
     vggnet.export(net, tmp_path / "inside.onnx", end_to_end=True)
-    assert_same_answers(end_to_end_predictor(tmp_path / "inside.onnx", CAT), net, photos[:3])
+    assert_same_answers(end_to_end_predictor(tmp_path / "inside.onnx"), net, photos[:3])
     vggnet.export(net, tmp_path / "usual.onnx")
-    with pytest.raises(AssertionError, match="--end-to-end"):
-        predictor(tmp_path / "usual.onnx", CAT)
+    with pytest.raises(ValueError, match="--end-to-end"):
+        Predictor(tmp_path / "usual.onnx")
 
 
 def test_float16_halves_a_file_and_keeps_weights_outside_its_range(tmp_path):

@@ -42,7 +42,7 @@ def classify(
     precision: options.Precision = "float32",
     as_json: options.Json = False,
 ) -> None:
-    """Classify images, and print the top classes.
+    """Classify images, and print the most probable classes.
 
     A multi-label model says which labels are present, and a regression model gives its numbers.
     """

@@ -13,12 +13,25 @@ from vggnet.utils.text import printable
 
 def embed(
     paths: options.Images,
-    out: Annotated[Path, Option(metavar="FILE.npz", help="Output file, with the arrays paths and descriptors.")],
+    out: Annotated[
+        Path,
+        Option(
+            metavar="FILE.npz", help="The output file, with the arrays paths and descriptors (one row for each image)."
+        ),
+    ],
     models: options.Models = None,
     convention: options.Convention = None,
-    layer: Annotated[str | None, Option(metavar="NAME", help="Feature layer (default: relu7 in a VGG).")] = None,
-    pool: Annotated[str, Option(metavar="mean|max", help="How to pool the layer's feature map.")] = "mean",
-    protocol: options.Protocol = "dense",
+    layer: Annotated[
+        str | None,
+        Option(
+            metavar="NAME",
+            help="The layer to read, such as pool5 or fc7.  [default: the output layer's input, usually relu7]",
+        ),
+    ] = None,
+    pool: Annotated[
+        str, Option(metavar="mean|max", help="How to pool the layer's feature map over its positions.")
+    ] = "mean",
+    protocol: Annotated[str, Option(metavar="NAME", help=options.PROTOCOL_HELP)] = "dense",
     scales: options.Scales = None,
     stack: Annotated[bool, Option("--stack", help="Concatenate the scales instead of averaging them.")] = False,
     mirror: options.Mirror = None,

@@ -16,10 +16,21 @@ if TYPE_CHECKING:
 
 
 def evaluate(
-    folder: Annotated[Path, Argument(help="A folder with one subfolder per class, or the images for --labels.")],
+    folder: Annotated[
+        Path,
+        Argument(
+            help="A folder with one subfolder per class, or the images for --labels. If it is split, val is scored, "
+            "or else test."
+        ),
+    ],
     labels: options.Labels = None,
     label_column: Annotated[
-        str | None, Option(metavar="NAME,...", help="The table's column of labels, or its columns of flags or numbers.")
+        str | None,
+        Option(
+            metavar="NAME,...",
+            help="The table's column of labels, or its columns of flags or numbers.  [default: those named like the "
+            "model's outputs, or one with a heading such as label]",
+        ),
     ] = None,
     models: options.Models = None,
     convention: options.Convention = None,
@@ -29,10 +40,20 @@ def evaluate(
     mirror: options.Mirror = None,
     pixel_range: options.PixelRange = None,
     report: Annotated[
-        Path | None, Option(metavar="DIR", help="Save a report here: ROC and other plots, and the worst mistakes.")
+        Path | None,
+        Option(metavar="DIR", help="Save report.html here, with ROC and other plots and the worst mistakes."),
     ] = None,
-    results: Annotated[Path | None, Option(metavar="FILE.csv", help="Save each image's predictions as CSV.")] = None,
-    confusion: Annotated[Path | None, Option(metavar="FILE.png", help="Save a plot of the confusion matrix.")] = None,
+    results: Annotated[
+        Path | None, Option(metavar="FILE.csv", help="Save each image's true label and predictions as CSV.")
+    ] = None,
+    confusion: Annotated[
+        Path | None,
+        Option(
+            metavar="FILE.png",
+            help="Plot the confusion matrix as PNG, SVG or PDF. Of more than 25 classes, it shows those with the "
+            "most mistakes.",
+        ),
+    ] = None,
     overwrite: options.Overwrite = False,
     threads: options.Threads = None,
     device: options.Device = None,

@@ -15,24 +15,49 @@ if TYPE_CHECKING:
 
 
 def export(
-    model: Annotated[str, typer.Argument(metavar="NAME|FILE", help="A pretrained name, or any file of weights.")],
-    out: Annotated[Path, typer.Option(metavar="FILE", help=".onnx, .pth for torchvision, or our own .safetensors.")],
+    model: Annotated[
+        str, typer.Argument(metavar="NAME|FILE", help="A pretrained model, or a weights file in any supported format.")
+    ],
+    out: Annotated[
+        Path,
+        typer.Option(
+            metavar="FILE",
+            help="The output file. Its extension chooses the format: .onnx, .pth or .pt (torchvision), or "
+            ".safetensors (vggnet).",
+        ),
+    ],
     convention: options.Convention = None,
     architecture: Annotated[
-        str | None, typer.Option(metavar="FILE", help="The layers of a state dict whose layout is not known, as .json.")
+        str | None,
+        typer.Option(
+            metavar="FILE", help="An architecture file (.json), for a state dict whose layers are not recognised."
+        ),
     ] = None,
     labels: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Name the classes: a text file with one name on each line.")
     ] = None,
-    threshold: options.Thresholds = None,
+    threshold: options.StoredThresholds = None,
     float16: Annotated[
-        bool, typer.Option("--float16", help="Store the weights as float16, in half the space.")
+        bool,
+        typer.Option(
+            "--float16", help="Store the weights as float16, which halves the file. Arithmetic stays in float32."
+        ),
     ] = False,
     end_to_end: Annotated[
-        bool, typer.Option("--end-to-end", help="For .onnx: take a photo of any size, and give its probabilities.")
+        bool,
+        typer.Option(
+            "--end-to-end",
+            help="For .onnx: put the preprocessing in the graph, which then takes a photo of any size and gives its "
+            "probabilities.",
+        ),
     ] = False,
     keep_normalisation: Annotated[
-        bool, typer.Option("--keep-normalisation", help="For .pth: keep the model's own mean and deviation.")
+        bool,
+        typer.Option(
+            "--keep-normalisation",
+            help="For .pth: keep the model's own input mean and standard deviation instead of torchvision's, and "
+            "print them.",
+        ),
     ] = False,
     overwrite: options.Overwrite = False,
 ) -> None:

@@ -25,17 +25,38 @@ def locate(
     convention: options.Convention = None,
     top: options.Top = 5,
     classes: Annotated[
-        list[str] | None, Option("--class", metavar="NAME", help="Find this class instead of the top ones. Repeatable.")
+        list[str] | None,
+        Option(
+            "--class",
+            metavar="NAME",
+            help="Locate this class instead of the most probable ones. Repeat it for several.",
+        ),
     ] = None,
-    protocol: options.Protocol = None,
+    protocol: Annotated[
+        str | None, Option(metavar="NAME", help=f"{options.PROTOCOL_HELP}  [default: the model's own, or else dense]")
+    ] = None,
     scales: options.Scales = None,
     mirror: options.Mirror = None,
     pixel_range: options.PixelRange = None,
-    out: Annotated[Path | None, Option(metavar="DIR", help="Save the images here with their boxes drawn on.")] = None,
-    heat: Annotated[
-        str | None, Option(metavar="METHOD", help="Also save heat maps in --out: grad-cam, layer-cam or evidence.")
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="Save each image here with its boxes drawn on, as NAME.boxes.png.")
     ] = None,
-    layer: Annotated[str | None, Option(metavar="NAME", help="Heat map layer (default: relu5_3 in VGG-16).")] = None,
+    heat: Annotated[
+        str | None,
+        Option(
+            metavar="METHOD",
+            help="Also save heat maps of up to 24 classes in --out, as NAME.heat.png: grad-cam, layer-cam (better "
+            "for early layers) or evidence (the map behind a classifier's boxes).",
+        ),
+    ] = None,
+    layer: Annotated[
+        str | None,
+        Option(
+            metavar="NAME",
+            help="The layer of the heat maps; fc8 gives the dense score map. Without --heat, it implies grad-cam.  "
+            "[default: the last before the final pool, relu5_3 in VGG-16]",
+        ),
+    ] = None,
     overwrite: options.Overwrite = False,
     threads: options.Threads = None,
     device: options.Device = None,

@@ -12,6 +12,10 @@ if TYPE_CHECKING:
     from vggnet.tasks.members import InferenceOptions
 
 EXAMPLES = {"scales": "256,384", "blocks": "3,3,4,3,3", "blend": "3,1", "pixel-range": "0,4095"}
+PROTOCOL_HELP = (
+    "Test-time augmentation: center (one crop), ten-crop, dense (the whole image), multi-crop (50 crops) or "
+    "dense+multi-crop."
+)
 
 Images = Annotated[list[Path], Argument(help="Image files, or folders to search recursively.", readable=False)]
 Models = Annotated[
@@ -19,7 +23,8 @@ Models = Annotated[
     Option(
         "--model",
         metavar="NAME|FILE",
-        help="Pretrained model or weights file (default: vgg16). Repeat for an ensemble; vgg16@256,384 sets scales.",
+        help="A pretrained model or a weights file. Repeat it for an ensemble. vgg16@256,384 gives one model its "
+        "own scales.  [default: vgg16]",
     ),
 ]
 Model = Annotated[str, Option(metavar="NAME|FILE", help="Pretrained model or weights file to take features from.")]
@@ -31,26 +36,72 @@ Convention = Annotated[
         "MEAN/STD. Put bgr: in front for BGR, and @SIZE after it for the training size.",
     ),
 ]
-Top = Annotated[int, Option(min=1, metavar="K", help="Number of classes to list for each image.")]
-Labels = Annotated[Path | None, Option(metavar="PATH", help="Labels or boxes: CSV, COCO JSON or a folder of VOC XML.")]
+Top = Annotated[int, Option(min=1, metavar="K", help="The number of classes to list for each image.")]
+Labels = Annotated[
+    Path | None,
+    Option(
+        metavar="PATH",
+        help="A CSV table of labels, or box annotations (a file or a folder) from Pascal VOC, COCO, YOLO, CVAT, "
+        "LabelMe or VIA. It replaces class folders.",
+    ),
+]
 Protocol = Annotated[
-    str | None, Option(metavar="NAME", help="Test-time crops: center, ten-crop, dense, multi-crop or dense+multi-crop.")
+    str | None, Option(metavar="NAME", help=f"{PROTOCOL_HELP}  [default: the model's own, or else center]")
 ]
-Scales = Annotated[str | None, Option(metavar="N,...", help="Resize the shorter side to each of these (usually 256).")]
-Mirror = Annotated[bool | None, Option(help="Also use horizontal flips. Every --protocol but center turns this on.")]
+Scales = Annotated[
+    str | None,
+    Option(
+        metavar="N,...",
+        help="Resize the image's shorter side to each of these lengths, of up to 2048 pixels.  [default: the "
+        "model's own, usually 256]",
+    ),
+]
+Mirror = Annotated[
+    bool | None,
+    Option(
+        help="Average over horizontal flips too.  [default: on if --protocol is not center; without --protocol, "
+        "the model's own, or else off]"
+    ),
+]
 PixelRange = Annotated[
-    str | None, Option(metavar="LOW,HIGH", help="Values of black and white in 16-bit or float images, as in 0,4095.")
+    str | None,
+    Option(metavar="LOW,HIGH", help="The values of black and white in 16-bit or float images, as in 0,4095."),
 ]
-Threads = Annotated[int | None, Option(min=1, metavar="N", help="CPU threads (default: OMP_NUM_THREADS or all cores).")]
+Threads = Annotated[
+    int | None,
+    Option(min=1, metavar="N", help="The number of CPU threads.  [default: OMP_NUM_THREADS, or all available cores]"),
+]
 Device = Annotated[
-    str | None, Option(metavar="NAME", help="cpu (default); a GPU, as cuda, cuda:N, mps or xpu; or auto for any GPU.")
+    str | None,
+    Option(
+        metavar="NAME",
+        help="cpu; a GPU, as cuda, cuda:N, mps or xpu; or auto, for a GPU if there is one.  [default: cpu]",
+    ),
 ]
 Precision = Annotated[
-    str, Option(metavar="float32|fast", help="fast multiplies in 16 bits on a CPU, and is about as exact as bfloat16.")
+    str,
+    Option(
+        metavar="float32|fast",
+        help="Arithmetic on a CPU: fast multiplies in 16 bits, and is about as accurate as bfloat16.",
+    ),
 ]
 Thresholds = Annotated[
     list[str] | None,
-    Option("--threshold", metavar="LABEL=P", help="Answer LABEL if its probability is at least P. Repeatable."),
+    Option(
+        "--threshold",
+        metavar="LABEL=P",
+        help="A decision threshold: predict LABEL if its probability is at least P. Repeat it for other labels. "
+        "LABEL=none removes the model's own.",
+    ),
+]
+StoredThresholds = Annotated[
+    list[str] | None,
+    Option(
+        "--threshold",
+        metavar="LABEL=P",
+        help="Store a decision threshold in the model, which then predicts LABEL if its probability is at least "
+        "P. Repeat it for other labels.",
+    ),
 ]
 Json = Annotated[bool, Option("--json", help="Print the results as JSON.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace existing output files.")]

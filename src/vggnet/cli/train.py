@@ -24,7 +24,10 @@ if TYPE_CHECKING:
 
 COMMON_OPTIONS = {"folder", "out", "recipe", "models", "overwrite", "as_json"}
 SVM_OPTIONS = {"protocol", "scales", "mirror", "threads", "device", "convention", "pixel_range", "task"}
-RECIPE_HELP = "finetune, modern (from scratch), paper, svm, localise, paper-localise, or a TOML file."
+RECIPE_HELP = (
+    "The set of defaults: finetune (a pretrained network), modern (from scratch), paper (from scratch, "
+    "as published), svm (on frozen features), localise or paper-localise (with boxes), or a TOML file."
+)
 HELP_TOPICS = {
     "Options": "out recipe model overwrite json help",
     "Labels and images": "labels task label-column balance pixel-range",
@@ -61,40 +64,76 @@ def _default_note(value: object) -> str:
 @_with_setting_options
 def train(
     context: typer.Context,
-    folder: Annotated[Path, typer.Argument(help="Class folders or labelled images, perhaps in train and val.")],
-    out: Annotated[Path, Option(metavar="RUN", help="The folder that gets model.safetensors and the report.")],
+    folder: Annotated[
+        Path,
+        typer.Argument(
+            help="A folder with one subfolder per class, or the images for --labels. It may be split into train, val "
+            "and test."
+        ),
+    ],
+    out: Annotated[
+        Path, Option(metavar="RUN", help="The output folder, for model.safetensors, the report and the checkpoint.")
+    ],
     recipe: Annotated[str, Option(metavar="NAME|FILE", help=RECIPE_HELP)] = "finetune",
     models: Annotated[
         list[str] | None,
-        Option("--model", metavar="NAME|FILE", help="A name, a model file or an architecture.  [default: vgg16]"),
+        Option(
+            "--model",
+            metavar="NAME|FILE",
+            help="The network to start from: a name, a weights file or an architecture file (.json).  [default: vgg16]",
+        ),
     ] = None,
     convention: options.Convention = None,
     labels: options.Labels = None,
-    thresholds: options.Thresholds = None,
+    thresholds: options.StoredThresholds = None,
     pixel_range: options.PixelRange = None,
     scales: Annotated[
         str | None,
         Option(
-            metavar="N[,N]", help="Resize the shorter side to this, or to a length in this range.  [default: 224,320]"
+            metavar="N[,N]",
+            help="Before cropping, resize the shorter side to this length, or to a random one in this range. It "
+            "replaces a recipe's stages by one.  [default: 224,320]",
         ),
     ] = None,
-    protocol: options.Protocol = None,
-    mirror: Annotated[bool | None, Option(help="For svm: also use each view's mirror image.")] = None,
+    protocol: Annotated[
+        str | None, Option(metavar="NAME", help=f"{options.PROTOCOL_HELP} The model file records it.  [default: dense]")
+    ] = None,
+    mirror: Annotated[
+        bool | None, Option(help="For svm only: average over horizontal flips too.  [default: on, except for center]")
+    ] = None,
     device: Annotated[
-        str | None, Option(metavar="NAME", help="cpu, cuda, cuda:N, mps, xpu or auto.  [default: auto; cpu for svm]")
+        str | None,
+        Option(
+            metavar="NAME",
+            help="cpu; a GPU, as cuda, cuda:N, mps or xpu; or auto, for a GPU if there is one.  [default: auto; cpu "
+            "for svm]",
+        ),
     ] = None,
-    accelerate: Annotated[bool | None, Option(help="On a CPU, use the engine.  [default: on]")] = None,
+    accelerate: Annotated[
+        bool | None, Option(help="On a CPU, use vggnet's faster kernels instead of PyTorch's.  [default: on]")
+    ] = None,
     checkpoint_seconds: Annotated[
-        float | None, Option(min=0, metavar="N", help="The time between checkpoints.  [default: 60]")
+        float | None, Option(min=0, metavar="N", help="The seconds between checkpoints.  [default: 60]")
     ] = None,
-    overwrite: options.Overwrite = False,
-    threads: options.Threads = None,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace a finished run, or an unfinished one with other settings.")
+    ] = False,
+    threads: Annotated[
+        int | None,
+        Option(
+            min=1,
+            metavar="N",
+            help="Each process's CPU threads, for computing and for decoding images.  [default: PyTorch's number, "
+            "within OMP_NUM_THREADS and a container's quota]",
+        ),
+    ] = None,
     as_json: options.Json = False,
     **settings: Any,
 ) -> None:
     """Train on your own images, and report how good the model is. After an interruption, the same command resumes.
 
-    The defaults shown are those of the recipe finetune, for classes.
+    The defaults shown are those of the recipe finetune, for one class per image. Each run writes all its settings to
+    recipe.toml in its output folder.
     """
     from vggnet import datasets, images
 

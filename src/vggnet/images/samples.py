@@ -1,6 +1,9 @@
 """Decodes the values that an image of more than 8 bits stores, and the depth that its file states.
 
 Pillow cuts deep colour to 8 bits and ignores most stated depths, so each format needs its own way round that.
+
+Colour JPEG 2000, and compressed TIFF with separate colour planes, can be read at their full range only. TIFF with
+16-bit grey and alpha, or with float colour, cannot be opened.
 """
 
 import re

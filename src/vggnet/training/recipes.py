@@ -2,6 +2,8 @@
 
 A recipe file has the name of its `base` recipe, and the settings that differ from it. The command's help reads the
 defaults here, so this module imports neither NumPy nor PyTorch.
+
+`finetune` freezes fc6 and fc7 because they hold much of what a pretrained network knows about objects.
 """
 
 import codecs

@@ -22,7 +22,7 @@ PROTOCOLS = "center", "ten-crop", "dense", "multi-crop", "dense+multi-crop"
 MAX_SCALE = 2048
 TASKS = "classify", "multi-label", "regress"
 """These four repeat `nn.init`, `images.protocols` and `weights.task`, which are too slow to import here."""
-TUNE_HELP = "What to train: all, last-two-blocks, last-block, head, output, or from a named layer on."
+TUNE_HELP = "The layers to train: all, last-two-blocks, last-block, head, output, or all from one such as conv4_1 on."
 
 
 def _wrong_value(name: str, value: Any, expected: str) -> VGGError:
@@ -126,60 +126,140 @@ class Recipe(CheckedSettings):
     # The network
     model: str = _setting("vgg16", TEXT)
     convention: str | None = _setting(None, TEXT)
-    pretrained: bool = _switch(False, "Whether a model's name stands for its published weights.")
-    width: float | None = _setting(None, POSITIVE, "FACTOR", "A factor on a new network's channels.")
-    blocks: tuple[int, ...] | None = _setting(None, COUNTS, "N,N,...", "A new network's convolutions in each block.")
-    batch_norm: bool | None = _switch(None, "Batch norm after each convolution of a new network.")
-    head: str = _choice("own", ("own", "pooled", "local"), "The model's own head, or a new one")
-    regression: str = _choice("none", REGRESSIONS, "Box regression")
-    hidden: int | None = _setting(None, COUNT, "N", "The channels of fc6 and fc7.")
-    dropout: float | None = _setting(None, FRACTION, "RATE", "The dropout rate in the head.")
-    size: int | None = _setting(None, COUNT, "N", "The side of a training crop, in pixels.")
-    init: str = _choice("he", INIT_SCHEMES, "The initialisation of new weights")
-    init_from: str | None = _setting(None, TEXT, "MODEL", "Copy this model's first four convolutions and its head.")
-    grow: str | None = _setting(None, TEXT, "NAME", "First deepen the trained model to this architecture.")
+    pretrained: bool = _switch(False, "Start a named model from its pretrained weights.")
+    width: float | None = _setting(None, POSITIVE, "FACTOR", "Multiply the number of channels by this.  [default: 1]")
+    blocks: tuple[int, ...] | None = _setting(
+        None, COUNTS, "N,N,...", "The number of convolutions in each block.  [default: the model's]"
+    )
+    batch_norm: bool | None = _switch(
+        None, "Add batch norm after each convolution.  [default: the model's; on in modern]"
+    )
+    head: str = _choice(
+        "own",
+        ("own", "pooled", "local"),
+        "The classifier head, which is the model's, a linear layer on global average pooling, or new 3x3 "
+        "layers for boxes",
+    )
+    regression: str = _choice(
+        "none", REGRESSIONS, "Bounding-box regression, with one box for all classes or one for each"
+    )
+    hidden: int | None = _setting(
+        None, COUNT, "N", "The width of fc6 and fc7. It implies --head own.  [default: the model's]"
+    )
+    dropout: float | None = _setting(None, FRACTION, "RATE", "The dropout rate in the classifier head.")
+    size: int | None = _setting(
+        None,
+        COUNT,
+        "N",
+        "The side of a training crop, in pixels. The recipe's scales change in proportion.  [default: the "
+        "model's, usually 224]",
+    )
+    init: str = _choice("he", INIT_SCHEMES, "Weight initialisation")
+    init_from: str | None = _setting(
+        None, TEXT, "MODEL", "Initialise the first four convolutions and the head from this shallower model."
+    )
+    grow: str | None = _setting(
+        None,
+        TEXT,
+        "NAME",
+        "First deepen the trained model to this architecture, with layers that start as the identity.",
+    )
     tune: str = _setting("all", TEXT, "PART", TUNE_HELP)
-    freeze_hidden: bool = _switch(False, "Keep the trained fc6 and fc7 as they are, unless tuning starts in the head.")
-    probe: bool = _switch(False, "First fit a new output layer to the frozen features: a linear probe.")
-    refit: bool = _switch(False, "After the last epoch, fit the probe again, to whole and clean images.")
-    freeze_statistics: bool = _switch(False, "Freeze the running means and variances of the trunk's batch norm.")
+    freeze_hidden: bool = _switch(False, "Freeze the trained fc6 and fc7, unless --tune starts in the head.")
+    probe: bool = _switch(
+        False, "Before training, fit a new output layer to the frozen features of about 1000 images: a linear probe."
+    )
+    refit: bool = _switch(
+        False,
+        "After the last epoch, fit the probe again, to up to 5000 images without augmentation. It is "
+        "skipped if validation chooses the epoch.",
+    )
+    freeze_statistics: bool = _switch(False, "Freeze the running means and variances of the backbone's batch norm.")
 
     # Optimisation
     optimiser: str = _choice("sgd", ("sgd", "adamw", "muon"), "The optimiser")
     lr: float = _setting(0.01, POSITIVE, "RATE", "The peak learning rate.")
-    trunk_lr_factor: float = _setting(1.0, POSITIVE, "FACTOR", "A factor on the trunk's learning rate.")
+    trunk_lr_factor: float = _setting(1.0, POSITIVE, "FACTOR", "Multiply the backbone's learning rate by this.")
     momentum: float = _setting(0.9, FRACTION, "X", "The optimiser's momentum, or AdamW's first beta.")
     weight_decay: float = _setting(5e-4, NON_NEGATIVE, "X", "The optimiser's weight decay.")
     channel_dropout: float = _setting(0.0, FRACTION, "RATE", "The dropout rate of the frozen layers' output channels.")
-    label_smoothing: float = _setting(0.0, FRACTION, "X", "The share of each target that is spread over all classes.")
-    box_weight: float = _setting(20.0, POSITIVE, "FACTOR", "The weight of the boxes' Euclidean loss.")
-    batch: int = _setting(256, COUNT, "N", "The batch size, over all processes.")
-    micro_batch: int | None = _setting(None, COUNT, "N", "The most images in one forward pass; gradients accumulate.")
-    epochs: int = _setting(74, COUNT, "N", "The number of epochs in each stage.")
+    label_smoothing: float = _setting(
+        0.0, FRACTION, "X", "The fraction of each target that is spread over all classes."
+    )
+    box_weight: float = _setting(
+        20.0, POSITIVE, "FACTOR", "The weight of the box loss against the classification loss."
+    )
+    batch: int = _setting(
+        256, COUNT, "N", "The batch size, summed over all processes. Each epoch drops its last, incomplete batch."
+    )
+    micro_batch: int | None = _setting(
+        None,
+        COUNT,
+        "N",
+        "The most images in one forward pass, with gradient accumulation up to --batch. Lower it if memory "
+        "runs out.  [default: as many as fit 4 GiB of activations, up to 256; 32 for VGG-16]",
+    )
+    epochs: int = _setting(74, COUNT, "N", "The number of epochs, in each stage if the recipe has several.")
     schedule: str = _choice("plateau", ("plateau", "linear", "cosine", "constant"), "The learning-rate schedule")
-    warmup: float = _setting(0.0, FRACTION, "FRACTION", "The fraction of the steps in which the learning rate rises.")
-    patience: int = _setting(3, COUNT, "N", "The epochs without a better accuracy that make a plateau.")
-    drops: int = _setting(3, WHOLE, "N", "The plateaus at which the learning rate is divided by ten.")
+    warmup: float = _setting(0.0, FRACTION, "FRACTION", "The fraction of the steps that warm the learning rate up.")
+    patience: int = _setting(
+        3, COUNT, "N", "For --schedule plateau: how many epochs without a better validation accuracy make a plateau."
+    )
+    drops: int = _setting(
+        3,
+        WHOLE,
+        "N",
+        "For --schedule plateau: how many plateaus divide the learning rate by ten. The next one ends the stage.",
+    )
 
     # Images and validation
-    task: str | None = _choice(None, TASKS, "One class for each image, several labels, or numbers")
-    label_column: str | None = _setting(None, TEXT, "NAME", "The table's column of labels; several with commas.")
-    group_column: str | None = _setting(None, TEXT, "NAME", "A column, such as the patient, that no split divides.")
-    balance: bool = _switch(False, "Let every class count the same, however few images it has.")
+    task: str | None = _choice(
+        None, TASKS, "What to predict for each image, which is one class (the default), several labels or numbers"
+    )
+    label_column: str | None = _setting(
+        None,
+        TEXT,
+        "NAME",
+        "The table's column of labels, or several with commas.  [default: one with a heading such as label]",
+    )
+    group_column: str | None = _setting(
+        None, TEXT, "NAME", "A column of the table, such as a patient id, whose groups no split or fold may divide."
+    )
+    balance: bool = _switch(False, "Correct class imbalance by sampling every class equally often.")
     pixel_range: tuple[float, float] | None = _setting(None, _check_pixel_range)
-    padding: int = _setting(0, WHOLE, "N", "The pixels by which a crop may reach past the image's edge.")
-    flip: bool = _switch(True, "Augment with horizontal flips.")
+    padding: int = _setting(
+        0, WHOLE, "N", "The pixels of reflection padding around the image, into which a crop may reach."
+    )
+    flip: bool = _switch(
+        True, "Augment with horizontal flips. --no-flip suits text and digits, and turns off test-time flips too."
+    )
     vertical_flip: bool = _switch(False, "Augment with vertical flips.")
     rotation: float = _setting(0.0, ANGLE, "DEGREES", "Augment with rotations of up to this angle, either way.")
-    contrast: float = _setting(0.0, FRACTION, "FRACTION", "Augment by raising or lowering contrast by up to this.")
-    colour_shift: float = _setting(0.1, NON_NEGATIVE, "X", "The standard deviation of AlexNet's colour shift.")
-    cutmix: bool = _switch(False, "Augment with CutMix: pairs of crops swap a strip, and mix their targets.")
-    holdout: float = _setting(0.1, FRACTION, "FRACTION", "The fraction held out for validation if there is no val.")
-    folds: int | None = _setting(None, FOLDS, "K", "Cross-validate in K folds, and train the model on all of them.")
+    contrast: float = _setting(
+        0.0, FRACTION, "FRACTION", "Augment contrast: 0.2 multiplies it by a random factor from 0.8 to 1.2."
+    )
+    colour_shift: float = _setting(
+        0.1, NON_NEGATIVE, "X", "The standard deviation of AlexNet's PCA colour augmentation."
+    )
+    cutmix: bool = _switch(
+        False, "Augment with CutMix: pairs of crops swap a strip of up to half their width, and mix their targets."
+    )
+    holdout: float = _setting(
+        0.1,
+        FRACTION,
+        "FRACTION",
+        "The fraction held out for validation if there is no val split, up to 200 images a class. 0 trains "
+        "on every image.",
+    )
+    folds: int | None = _setting(
+        None, FOLDS, "K", "Measure accuracy by K-fold cross-validation, and train the final model on all folds."
+    )
     calibrate: bool = _switch(False, "Calibrate the probabilities on images that were not trained on.")
-    keep: str = _choice("best", ("best", "last"), "The epoch whose weights are kept")
+    keep: str = _choice("best", ("best", "last"), "The epoch whose weights are kept, where best means in validation")
     protocol: str = _choice("dense", PROTOCOLS)
-    seed: int = _setting(0, WHOLE, "N", "The random seed, for the weights, the split and the augmentation.")
+    seed: int = _setting(
+        0, WHOLE, "N", "The random seed, for the weights, the split, the order, augmentation and dropout."
+    )
     stages: tuple[TrainingStage, ...] = field(default_factory=lambda: (TrainingStage(),), metadata={"check": STAGES})
 
     @property

@@ -1,4 +1,7 @@
-"""Reads Pascal VOC's XML, and that of MIT's LabelMe, which has a polygon in place of each box."""
+"""Reads Pascal VOC's XML, and that of MIT's LabelMe, which has a polygon in place of each box.
+
+Objects that are marked `difficult` count like the others.
+"""
 
 from pathlib import Path
 from xml.etree.ElementTree import Element

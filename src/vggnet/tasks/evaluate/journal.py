@@ -1,4 +1,8 @@
-"""Saves an evaluation's progress in the user's cache, so that an interrupted run can resume."""
+"""Saves an evaluation's progress in the user's cache, so that an interrupted run can resume.
+
+A journal takes about 5 kB an image for 1000 classes. Thresholds are not part of its identity, since it holds
+probabilities. A damaged record is ignored, and several runs may go at once.
+"""
 
 import hashlib
 import json

@@ -1,4 +1,7 @@
-"""Heat maps that show where a class is, and boxes from them for a classifier that predicts none."""
+"""Heat maps that show where a class is, and boxes from them for a classifier that predicts none.
+
+Objects of one class that touch get one box, and related classes get nearly the same.
+"""
 
 from collections.abc import Callable, Sequence
 
