@@ -96,6 +96,7 @@ if __name__ == "__main__":
     predict = Predictor(sys.argv[1])
     for image in sys.argv[2:]:
         outputs = predict(image)
+        names = predict.metadata["labels"] or range(len(outputs))
         print(image)
         for index in np.argsort(-outputs)[:5]:
-            print(f"  {outputs[index]:8.3f}  {predict.metadata['labels'][index]}")
+            print(f"  {outputs[index]:8.3f}  {names[index]}")

@@ -32,9 +32,13 @@ def embed(
         str, Option(metavar="mean|max", help="How to pool the layer's feature map over its positions.")
     ] = "mean",
     protocol: Annotated[str, Option(metavar="NAME", help=options.PROTOCOL_HELP)] = "dense",
-    scales: options.Scales = None,
+    scales: Annotated[
+        str | None, Option(metavar="N,...", help="Resize the shorter side to each of these.  [default: usually 256]")
+    ] = None,
     stack: Annotated[bool, Option("--stack", help="Concatenate the scales instead of averaging them.")] = False,
-    mirror: options.Mirror = None,
+    mirror: Annotated[
+        bool | None, Option(help="Average over horizontal flips too.  [default: on, except for center]")
+    ] = None,
     pixel_range: options.PixelRange = None,
     normalise: Annotated[bool, Option(help="Scale each vector to unit length (L2 norm).")] = True,
     overwrite: options.Overwrite = False,

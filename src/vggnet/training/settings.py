@@ -4,9 +4,10 @@ A field of `Recipe` is a keyword of `train`, a key of a recipe file and an optio
 this module as it starts, so nothing here imports NumPy or PyTorch until a value is checked.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, fields
 from functools import partial
+from itertools import zip_longest
 from math import inf
 from typing import Any
 
@@ -85,11 +86,16 @@ def _switch(default: bool | None, help: str) -> Any:
     return _setting(default, BOOLEAN, help=help)
 
 
-def _choice(default: str | None, choices: Collection[str], subject: str | None = None) -> Any:
-    """Declare a setting that is one of `choices`. Its help is its `subject`, followed by them."""
+def _choice(
+    default: str | None, choices: Collection[str], subject: str | None = None, meanings: Sequence[str] = ()
+) -> Any:
+    """Declare a setting that is one of `choices`. Its help is its `subject`, then the choices with any `meanings`."""
     listed = ", ".join(choices)
+    explained = ", ".join(
+        f"{name} ({meaning})" if meaning else name for name, meaning in zip_longest(choices, meanings)
+    )
     check = _check(lambda value: value in tuple(choices), f"one of {listed}")
-    return _setting(default, check, "NAME", f"{subject}: {listed}." if subject else None)
+    return _setting(default, check, "NAME", f"{subject}: {explained}." if subject else None)
 
 
 @dataclass(frozen=True)
@@ -137,12 +143,10 @@ class Recipe(CheckedSettings):
     head: str = _choice(
         "own",
         ("own", "pooled", "local"),
-        "The classifier head, which is the model's, a linear layer on global average pooling, or new 3x3 "
-        "layers for boxes",
+        "The classifier head",
+        ("the model's", "one linear layer after global average pooling", "new 3x3 layers, for boxes"),
     )
-    regression: str = _choice(
-        "none", REGRESSIONS, "Bounding-box regression, with one box for all classes or one for each"
-    )
+    regression: str = _choice("none", REGRESSIONS, "Bounding-box regression")
     hidden: int | None = _setting(
         None, COUNT, "N", "The width of fc6 and fc7. It implies --head own.  [default: the model's]"
     )
@@ -214,7 +218,7 @@ class Recipe(CheckedSettings):
 
     # Images and validation
     task: str | None = _choice(
-        None, TASKS, "What to predict for each image, which is one class (the default), several labels or numbers"
+        None, TASKS, "What to predict", ("one class for each image, the default", "any number of labels", "numbers")
     )
     label_column: str | None = _setting(
         None,
@@ -255,7 +259,7 @@ class Recipe(CheckedSettings):
         None, FOLDS, "K", "Measure accuracy by K-fold cross-validation, and train the final model on all folds."
     )
     calibrate: bool = _switch(False, "Calibrate the probabilities on images that were not trained on.")
-    keep: str = _choice("best", ("best", "last"), "The epoch whose weights are kept, where best means in validation")
+    keep: str = _choice("best", ("best", "last"), "The epoch whose weights are kept", ("by validation accuracy",))
     protocol: str = _choice("dense", PROTOCOLS)
     seed: int = _setting(
         0, WHOLE, "N", "The random seed, for the weights, the split, the order, augmentation and dropout."
