@@ -1,16 +1,45 @@
+"""The manual: its examples run as they are written, its options exist and its links lead somewhere."""
+
 import re
 import shlex
+import shutil
+from contextlib import nullcontext
+from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 import typer
-from support import ROOT
+from stand_ins import write_stand_ins
+from support import ROOT, random_net
 
+import vggnet
 from vggnet import cli
+from vggnet.weights import hub
+from vggnet.weights.formats import detect
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*/*.md"))]
-EXAMPLES = {page.name: re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL) for page in PAGES}
-del EXAMPLES["export.md"]  # weights/test_deployment.py runs them, on exported models
-STATED_VALUE = re.compile(r"^(\w+ = )?(\S.*?)  # (\(\d[\d, ]*\)|\d+(?:\.\d+)?).*", re.MULTILINE)
+PAGES = {
+    page.relative_to(ROOT).as_posix(): page.read_text("utf-8")
+    for page in (ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*/*.md")))
+}
+BLOCK = re.compile(r"```(python|sh)\n(.*?)```(?:\n\n```text\n(.*?)```)?", re.DOTALL)
+STATED_VALUE = re.compile(r"^(\w+ = )?(\S.*?)  # (\(\d[\d, ]*\)|\d+(?:\.\d+)?(?![\w-])).*", re.MULTILINE)
+STAND_IN = re.compile(r"photo|painting|flowers|cifar10|imagenet|annotated|scans|originals|\.png ")
+COMMANDS = typer.main.get_command(cli.build_app([])).commands
+
+
+@pytest.fixture(scope="session")
+def stand_ins(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stand-ins")
+    write_stand_ins(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def narrow_vgg16(tmp_path_factory):
+    """What stands in for the pretrained model in commands that would take long with it."""
+    path = tmp_path_factory.mktemp("narrow") / "vgg16.safetensors"
+    vggnet.save(random_net("vgg16", width=1 / 8, hidden=32), path)
+    return replace(detect.read(path, None), labels=hub.read("vgg16").labels)
 
 
 def check_stated(value, stated):
@@ -21,28 +50,60 @@ def check_stated(value, stated):
     return value
 
 
-@pytest.mark.parametrize("page", [page for page, examples in EXAMPLES.items() if examples])
-def test_the_python_examples_run(page, monkeypatch):
+def run_python(code, names):
     """A comment that starts with a shape or a number is checked against its line's value."""
-    monkeypatch.chdir(ROOT)
+    code = re.sub(r"steps=\d{3,}", "steps=2", code).replace("repeat=5", "repeat=1")
+    exec(STATED_VALUE.sub(r'\1check_stated(\2, "\3")', code), names)
+
+
+def run_commands(code, command, narrow_vgg16):
+    """Return what the block's `vgg` lines print."""
+    printed = ""
+    for line in re.findall(r"^vgg (.*)", code, re.MULTILINE):
+        words = shlex.split(line, comments=True)
+        is_long = words[0] in ("train", "export", "stylize", "show", "embed", "evaluate")
+        with patch.object(hub, "read", lambda _: narrow_vgg16) if is_long else nullcontext():
+            status, out, err = command(*words)
+        assert status == 0, f"vgg {line}\n{err}"
+        printed += out
+    return printed
+
+
+def needs_time(page):
+    return pytest.param(page, marks=[pytest.mark.slow] if re.search(r"(show|style)\.md", page) else [])
+
+
+@pytest.mark.parametrize("page", [needs_time(page) for page, text in PAGES.items() if BLOCK.search(text)])
+def test_the_examples_run_in_order(page, command, stand_ins, narrow_vgg16, tmp_path):
+    """Where a command needs no stand-in, it must also print the output that follows it."""
+    shutil.copytree(stand_ins, tmp_path, dirs_exist_ok=True)
+    if "--out run" in PAGES[page]:
+        shutil.rmtree("run")
     names = {"check_stated": check_stated}
-    exec(STATED_VALUE.sub(r'\1check_stated(\2, "\3")', "\n".join(EXAMPLES[page])), names)
-    assert "vggnet" in names or "images" in names
+    for language, code, output in BLOCK.findall(PAGES[page]):
+        if language == "python":
+            run_python(code, names)
+            continue
+        printed = run_commands(code, command, narrow_vgg16)
+        if not STAND_IN.search(code):
+            assert set(output.splitlines()) - {"..."} <= set(printed.splitlines())
 
 
-def test_the_commands_take_the_options_that_are_shown():
-    commands = typer.main.get_command(cli.build_app([])).commands
-    lines = [line for page in PAGES for line in re.findall(r"^vgg ([a-z].*)", page.read_text("utf-8"), re.MULTILINE)]
-    assert len(lines) > 30
-    for name, *words in (shlex.split(line.removesuffix("\\"), comments=True) for line in lines):
-        known = {flag for option in commands[name].params for flag in option.opts + option.secondary_opts}
-        assert {word.partition("=")[0] for word in words if word.startswith("--")} <= known, (name, words)
+@pytest.mark.parametrize("page", PAGES)
+def test_the_options_that_are_named_exist(page):
+    flags = {
+        name: {flag for option in command.params for flag in option.opts + option.secondary_opts} | {"--help"}
+        for name, command in COMMANDS.items()
+    }
+    for name, rest in re.findall(r"(?:^|`)vgg ([a-z]+)([^`\n]*)", PAGES[page], re.MULTILINE):
+        assert set(re.findall(r"--[a-z-]+", rest)) <= flags[name], (name, rest)
+    assert set(re.findall(r"`(--[a-z-]+)", PAGES[page])) <= set().union(*flags.values())
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
-    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
-        target = page.parent / file if file else page
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[page]):
+        target = (ROOT / page).parent / file if file else ROOT / page
         assert target.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)

@@ -4,7 +4,7 @@ import re
 from dataclasses import fields
 
 import typer
-from support import ROOT, python
+from support import python
 
 from vggnet import cli
 from vggnet.images import protocols
@@ -15,12 +15,6 @@ from vggnet.training.settings import INIT_SCHEMES, MAX_SCALE, PROTOCOLS, TASKS, 
 from vggnet.weights import task
 
 SETTINGS = {setting.name for setting in fields(Recipe)} - {"stages"} | {"scales"}
-
-
-def test_the_manual_names_only_options_that_exist():
-    options = typer.main.get_command(cli.build_app([])).commands["train"].params
-    named = set(re.findall(r"`(--[\w-]+)", (ROOT / "docs/reference/train.md").read_text("utf-8")))
-    assert {"--folds"} < named <= {flag for option in options for flag in option.opts + option.secondary_opts}
 
 
 def test_every_setting_is_an_option_with_help():
