@@ -9,11 +9,11 @@ from numbers import Integral
 
 
 class VGGError(ValueError):
-    """A wrong call, name, model or input. The command prints it without a traceback."""
+    """The `ValueError` for a wrong call, name, model or input. The command prints it without a traceback."""
 
 
 class PictureError(VGGError):
-    """One image cannot be used. The message gives the cause; whoever reports it adds the image's name."""
+    """The `VGGError` for one image that cannot be used. It gives the cause; its reporter adds the image's name."""
 
 
 def check_options(names: Iterable[str], known: Collection[str]) -> None:

@@ -84,7 +84,9 @@ def describe(
     train_size: int | None = None,
     **changes: Unpack[Changes],
 ) -> Description:
-    """Return the exact costs of a name, an architecture file, a saved model or a network, without running it.
+    """Count a model's parameters, compute and memory without running it.
+
+    `model` is a name, an architecture file, a saved model or a network.
 
     `size` is the input's side, or its height and width; it leaves the layers alone. `train_size` is `create`'s `size`,
     to which fc6 is fitted. The other changes are `create`'s too.

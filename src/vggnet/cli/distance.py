@@ -39,17 +39,24 @@ def distance(
         Option(
             "--metric",
             metavar="lpips|dists",
-            help="Metric (default: lpips). Repeat for several. dists@256 first resizes to that shorter side.",
+            help="Metric (default: lpips). Repeat for several. dists@256 first shrinks images to that shorter side.",
         ),
     ] = None,
-    crop_border: Annotated[int, Option(min=0, metavar="N", help="Leave out this many pixels at each edge.")] = 0,
+    crop_border: Annotated[int, Option(min=0, metavar="N", help="Crop N pixels off each edge, before any resize.")] = 0,
     suffixes: Annotated[
         list[str] | None,
-        Option("--suffix", metavar="TEXT", help="What one folder's names add, as _x4 in 0001_x4.png. Can be repeated."),
+        Option(
+            "--suffix",
+            metavar="TEXT",
+            help="Suffix of one folder's file names, as _x4 in 0001_x4.png. Its other files are ignored. "
+            "Repeat it if both folders have one.",
+        ),
     ] = None,
     results: Annotated[Path | None, Option(metavar="FILE.csv", help="Save each pair's distances as CSV.")] = None,
-    plot: Annotated[Path | None, Option("--map", metavar="FILE", help="Save an LPIPS map of the differences.")] = None,
-    model: Annotated[str, Option(metavar="NAME|FILE", help="torchvision's VGG-16, such as a local copy.")] = "vgg16",
+    plot: Annotated[
+        Path | None, Option("--map", metavar="FILE", help="Plot where two images differ, by LPIPS.")
+    ] = None,
+    model: Annotated[str, Option(metavar="NAME|FILE", help="A copy of torchvision's VGG-16 weights.")] = "vgg16",
     convention: options.Convention = None,
     pixel_range: options.PixelRange = None,
     overwrite: options.Overwrite = False,
@@ -60,8 +67,8 @@ def distance(
 ) -> None:
     """Compare images by perceptual distance (LPIPS or DISTS).
 
-    The distance is 0 for identical images. In two folders, images are paired by name, and the last line is the mean
-    and the standard deviation.
+    The distance is 0 for identical images. In two folders, images are paired by name, and the last line is the mean and
+    the sample standard deviation. The exit code is 1 if any image could not be paired or compared.
     """
     if first.is_dir() != second.is_dir():
         raise VGGError("give two images or two folders, not one of each")

@@ -22,9 +22,16 @@ from vggnet.nn.ops.ties import ReceptiveHashes
 
 
 def accelerate[Module: nn.Module](net: Module) -> Module:
-    """Return the same network, sharing its layers and Parameters, with its convolutions on the engine when on a CPU.
+    """Return a version of any module that trains faster on a CPU.
 
-    It takes one of our networks or any other module. For another, the result's `engine_report` says what was taken.
+    Its 3x3 convolutions, batch norm, ReLUs and max-pools run on vggnet's engine, forward and backward. It shares its
+    layers and Parameters with `net`, so an existing optimiser keeps working and the `state_dict` is the same.
+
+    Other layers, layers with hooks, float64 and other devices run in PyTorch as before. The engine's layers stay in
+    float32 under autocast, and refuse a second derivative.
+
+    For a module that is not one of our networks, the result's `engine_report` says which convolutions were taken. Its
+    containers have their own `training` flags, though their layers' flags are shared.
     """
     check_module(net, "accelerate")
     if not isinstance(net, NetworkBase):

@@ -15,7 +15,10 @@ from vggnet.weights import Convention, Source, open_model
 
 
 class Backbone(nn.Module):
-    """A detector's backbone: the trunk without its last pool. On a CPU it trains on the engine.
+    """A backbone for torchvision's object detectors.
+
+    It is the trunk of `model` without its last pool, and gives a feature map with `out_channels` channels. On a CPU it
+    trains on the engine. `model` and `convention` are as for `load`.
 
     Layers before `tune` do not learn, and batch norm keeps its statistics, since a detector's batches are small. Unlike
     our other modules it takes input that is normalised by ImageNet's statistics, as torchvision's detectors give it.
@@ -45,7 +48,11 @@ class Backbone(nn.Module):
 
 
 class RegionHead(nn.Module):
-    """A detector's box head: fc6 and fc7, from regions pooled to (N, C, `side`, `side`) to (N, `out_channels`)."""
+    """A detector's box head, made of fc6 and fc7.
+
+    It maps regions that are pooled to (N, C, `side`, `side`) to (N, `out_channels`). `model` and `convention` are as
+    for `load`. A model without fc6 is refused.
+    """
 
     def __init__(self, model: Source = "vgg16", *, convention: str | None = None) -> None:
         super().__init__()

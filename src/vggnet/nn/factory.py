@@ -24,9 +24,24 @@ from vggnet.weights.model import as_labels
 def create(
     architecture: Source | Architecture, *, labels: Iterable[str] = (), init: str = "he", **variation: Unpack[Variation]
 ) -> Network:
-    """Return an untrained network in train mode, from a name, an architecture file or an `Architecture`.
+    """Create an untrained network, in train mode.
 
-    `labels` names the classes, and so also sets their number. `init` is `he`, `glorot`, `paper` or `identity`.
+    `architecture` is a name such as "vgg16" or "vgg11_bn", an architecture file or an `Architecture`. The keywords are:
+
+    - `classes`: the number of outputs, by default 1000. `labels` names the classes, and so also sets their number.
+    - `init`: the weight initialisation: "he", "glorot", "paper" or "identity". With "he" the last layer's standard
+      deviation is 0.01.
+    - `in_channels`: the input's channels, by default 3.
+    - `size`: the side of a training image, by default 224. It sets fc6's kernel size.
+    - `width`: a factor on all channels, the head's included. They are rounded to suit any grouped convolutions.
+    - `hidden`: the channels of fc6 and fc7, by default 4096 times `width`.
+    - `blocks`: the number of convolutions in each block, as in `[2, 2, 3, 3, 3]`.
+    - `kernel`: the convolutions' kernel size.
+    - `batch_norm`: whether batch norm follows each convolution of the trunk.
+    - `dropout`: the dropout probability, by default 0.5.
+    - `head`: False gives the trunk alone.
+    - `fused`: True gives a RepVGG without branches.
+    - `regression`: "single-class" or "per-class" adds bounding-box outputs after the logits.
 
     >>> net = create("vgg19", classes=10, width=0.25, batch_norm=True)
     >>> net.conv1_1.out_channels, net.fc8.out_channels
@@ -58,14 +73,23 @@ def load(
     labels: Iterable[str] = (),
     in_channels: int | None = None,
 ) -> Network:
-    """Return a pretrained network by name, or one from a file of ours, PyTorch's, Keras's or Caffe's, in eval mode.
+    """Load a pretrained network or a model file, in eval mode.
 
-    `head=False` gives the trunk alone. `convention` names the input that another library's weights take, such as
-    "torchvision" or "caffe". The network itself takes RGB in [0, 1] whichever it is. A torchvision VGG, or one of
-    our networks, is copied. `architecture` gives the layers of a state dict whose layout is not known.
+    `source` is a pretrained name; a file of ours, PyTorch's, Keras's or Caffe's; or a network to copy, which may be a
+    torchvision VGG.
 
-    Another number of `classes`, or of `labels` to name them, gives a new output layer. `in_channels` adapts the first
-    filters to another input, such as grey.
+    - `head`: False gives the trunk alone, which returns its last feature map.
+    - `convention`: the preprocessing that another library's weights expect, such as "torchvision" or "caffe". The
+      returned network takes RGB in [0, 1] whichever it is.
+    - `architecture`: an architecture file with the layers of a state dict whose layout is not known.
+    - `classes`: the number of classes. Another number than the model's gives a new, untrained output layer.
+    - `labels`: the classes' names, which also set their number.
+    - `in_channels`: adapts the first filters. With 1, a greyscale image gives what its RGB copy gave, except at the
+      padded border. With 2, the channels' mean does. With more than 3, the first three are RGB and the others start
+      with zero weights.
+
+    The first call in eval mode refuses values below -0.5 or above 1.5, which are probably normalised already.
+    Pretrained weights are memory-mapped from the download cache, so do not write into that file while they are in use.
 
     >>> net = load("vgg16", labels=["benign", "malignant"], in_channels=1)
     >>> net.conv1_1.in_channels, net.fc8.out_channels
@@ -81,7 +105,9 @@ def load(
 
 
 def fuse(net: Network) -> Network:
-    """Return a RepVGG with each layer's branches fused into one convolution. It computes the same in eval mode.
+    """Fuse each RepVGG layer's branches into one convolution.
+
+    It returns a new network, which computes the same in eval mode. A network without branches is refused.
 
     >>> fuse(create("repvgg_a0")).conv1_1
     Conv2d(3, 48, kernel_size=(3, 3), stride=(2, 2), padding=(1, 1))
@@ -96,7 +122,11 @@ def fuse(net: Network) -> Network:
 
 
 def save(net: NetworkBase, path: str | os.PathLike[str]) -> None:
-    """Write the weights, in float32, with the architecture, input convention and labels, as one safetensors file."""
+    """Save a network as one safetensors file.
+
+    The file holds float32 weights, the architecture, the preprocessing and the labels. It is written atomically, and
+    replaces any file at `path`. A layer that you have replaced is saved as it is now, or refused by name.
+    """
     if not isinstance(net, NetworkBase):
         raise VGGError(f"save takes a network from vggnet.load or vggnet.create, not {type(net).__name__}")
     native.write(net.to_model(), Path(path).expanduser())

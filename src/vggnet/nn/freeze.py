@@ -40,11 +40,22 @@ def freeze(net: NetworkBase, *, precision: str = ...) -> Frozen: ...
 @overload
 def freeze[Module: nn.Module](net: Module, *, precision: str = ...) -> Module: ...
 def freeze(net: nn.Module, *, precision: str = "float32") -> nn.Module:
-    """Return a module with the same calls that runs on the engine, with a copy of the weights as they are now.
+    """Return a faster copy of any module, with fixed weights.
 
-    It takes one of our networks or any other module. For another, the result's `engine_report` says what was taken.
-    Gradients reach the input only. With `precision="fast"`, calls that need no gradient are quicker on a CPU, and about
-    as exact as bfloat16.
+    The copy has the same calls and runs on vggnet's engine. Later changes to `net` do not reach it. One of our networks
+    gives a `Frozen`, and a RepVGG is fused. Any other module keeps its class, and the result's `engine_report` says
+    which convolutions were taken. Its frozen layers have no `parameters()`, their `weight` is a copy, and changing one
+    of their settings raises an error.
+
+    `precision` is "float32" or "fast". With "fast", calls that need no gradient multiply in 16 bits on a CPU, and are
+    about as exact as bfloat16.
+
+    - A module with hooks, or with dropout or batch norm in train mode, is refused.
+    - Gradients reach the input only, and a second derivative is refused. The backward pass keeps a bit for each ReLU
+      and a byte for each pooled value. Only LRN and L2 pooling keep activations.
+    - On a CPU, half-precision input runs in float32. Float64, `torch.func` and `torch.export` run on a PyTorch copy of
+      the weights.
+    - A NaN comes out as NaN in its own image, over a somewhat wider area than in PyTorch.
 
     >>> import torch, torchvision
     >>> features = torchvision.models.vgg11().features[:6]

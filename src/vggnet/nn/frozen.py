@@ -24,10 +24,13 @@ from vggnet.weights.fusion import fused
 
 
 class Frozen(NetworkBase, FollowsMoves):
-    """A snapshot of a network, with no parameters. Get one from `freeze`.
+    """A `Network` after `freeze`, with no parameters.
 
-    It owns the exact weights, and makes a back end for each device and precision at its first use. On a CPU the engine
-    runs on `torch.get_num_threads()` threads. What the engine cannot do runs on a `Network` with the same weights.
+    It owns a copy of the weights, and prepares them for each device and precision at their first use. `.cpu()` frees a
+    GPU's copy, a pickle holds none, and forked workers share what has been prepared by then. On a CPU the engine runs
+    on `torch.get_num_threads()` threads. What the engine cannot do runs on a `Network` with the same weights.
+
+    It has no submodules to hook and cannot be traced by `torch.fx`: use `activations`.
     """
 
     def __init__(self, model: Model, precision: str = "float32") -> None:

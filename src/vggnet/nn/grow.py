@@ -26,9 +26,10 @@ from vggnet.weights import Source
 
 @torch.no_grad()
 def grow(net: Network, deeper: Source | Architecture, pictures: Tensor | None = None) -> Network:
-    """Return a network with the same outputs, and with the layers that `deeper` adds, which start as the identity.
+    """Deepen a network without changing its outputs.
 
-    Widths, batch norm and the head are `net`'s. New batch norm is the identity in eval mode; given a batch of typical
+    It returns a new network with the layers that the architecture `deeper` adds, which start as the identity. Widths,
+    batch norm and the head are `net`'s. New batch norm is the identity in eval mode; given a batch of typical
     `pictures`, it is close to that in train mode too.
 
     >>> shallow, x = create("vgg11", width=0.1, size=32).eval(), torch.rand(1, 3, 32, 32)

@@ -98,9 +98,10 @@ def copy_layers(net: Network, source: Network, names: Iterable[str]) -> None:
 
 
 def start_from(net: Network, shallower: Network) -> list[str]:
-    """Copy the first four convolutions and the head, as in section 3.1's staged start, and return their names.
+    """Initialise a network from a shallower one, as the paper did.
 
-    The input convention comes with them. The output layer stays as it is if the classes differ.
+    It copies the first four convolutions and the head into `net` (section 3.1), and returns those layers' names. The
+    input convention comes with them. The output layer stays as it is if the classes differ.
     """
     trunk, head = shallower.architecture.trunk_layers, shallower.architecture.head
     convs = [i for i, layer in enumerate(trunk) if isinstance(layer, Conv)]

@@ -25,10 +25,14 @@ def preprocess(
     crop: bool = True,
     pixel_range: PixelRange | None = None,
 ) -> Tensor:
-    """Return one image, or several, as an (N, C, H, W) batch in [0, 1]: the centre crops that a `Classifier` takes.
+    """Turn images into an (N, C, H, W) batch in [0, 1].
 
-    The size, scale, channels, pixel range, device and type are those of `net`, or else ImageNet's. `scale` is the
-    length to which the shorter side is rescaled. Without `crop` the whole of each image is kept.
+    `pictures` is one image or several, in any form that `images.read` takes. Each is resized and centre-cropped as a
+    `Classifier` would. The size, scale, channels, pixel range, device and dtype are those of `net`. Without one, the
+    batch is RGB, cropped to 224 pixels from 256.
+
+    `scale` is the length to which the shorter side is resized. `crop=False` keeps each whole image, and they must then
+    have one shape. `pixel_range` gives the values of black and white in 16-bit or float images.
 
     >>> preprocess("examples/cat.jpg").shape, preprocess("examples/cat.jpg", scale=64, crop=False).shape
     (torch.Size([1, 3, 224, 224]), torch.Size([1, 3, 64, 96]))

@@ -37,22 +37,23 @@ class NetworkBase(nn.Module, ABC):
         """Whether the next call in eval mode refuses input far outside [0, 1]. One call that passes turns it off."""
 
     def forward(self, x: Tensor) -> Tensor:
-        """Return (N, classes) scores before softmax, averaged over the score map. A trunk returns its last map."""
+        """Return (N, classes) logits, averaged over the score map. A trunk returns its last feature map."""
         if not self.architecture.head:
             last = self.architecture.names[-1]
             return self.activations(x, [last])[last]
         return self.score_map(x).mean(dim=(2, 3))
 
     def score_map(self, x: Tensor) -> Tensor:
-        """Return (N, classes, h, w): the head applied at every position. At the training size there is one."""
+        """Return (N, classes, h, w) logits for every position. At the training size there is one position."""
         name = self.architecture.score_layer
         outputs = self.activations(x, [name])[name]
         return outputs if self.architecture.regression == "none" else outputs[:, : self.architecture.class_count]
 
     def activations(self, x: Tensor, names: str | Iterable[str], *, after: str | None = None) -> dict[str, Tensor]:
-        """Return the named layers' outputs as (N, C, H, W). Nothing runs past the deepest.
+        """Return the named layers' feature maps, in a dict.
 
-        With `after`, `x` is that layer's output in place of images.
+        Each is (N, C, H, W), and no layer past the deepest runs. With `after`, `x` is that layer's output in place of
+        images.
         """
         names = (names,) if isinstance(names, str) else tuple(names)
         if isinstance(x, Proxy):
@@ -95,7 +96,17 @@ def check_range(x: Tensor, value_range: tuple[float, float] | None = None) -> No
 
 
 class Network(NetworkBase):
-    """A network that trains and takes hooks, from `load` or `create`. Its layers are submodules, as `net.conv3_2`."""
+    """The trainable module that `load` and `create` return.
+
+    It takes (N, C, H, W) images in [0, 1] and normalises them itself. Its layers are submodules, such as `net.conv3_2`,
+    and take hooks. `labels` names its classes, and `architecture` describes its layers.
+
+    An `nn.Linear` can replace any layer of the head that has weights. It gets a row for each image and position, and is
+    saved and frozen as a convolution. A `Sequential` of linear layers trains there too, but cannot be saved or frozen.
+
+    `torch.fx` traces each layer as a node of its own name. The graph checks no input, and runs on PyTorch's layers even
+    if the network was accelerated.
+    """
 
     def __init__(self, architecture: Architecture, convention: Convention, labels: tuple[Label, ...] = ()) -> None:
         super().__init__(architecture, convention, labels)

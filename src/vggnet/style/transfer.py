@@ -104,7 +104,10 @@ def stylize(
     on_step: Callable[[Step], object] = lambda step: None,
     **options: Unpack[Options],
 ) -> Image.Image:
-    """Return the `content` image in the style of `style`, or with None for the content a new sample of its texture.
+    """Repaint a photo in another image's style.
+
+    It returns the `content` image in the style of `style`. With None for the content it makes a new sample of the
+    style's texture.
 
     The options are those of `vggnet.style.StyleTransfer`. The result is RGBA if the content has transparency.
 

@@ -19,13 +19,21 @@ from vggnet.weights.task import Outputs, Thresholds
 
 
 class Classifier:
-    """Predicts the most probable classes of images, each a `Prediction`.
+    """Predicts the most probable classes of images.
 
-    A multi-label model gives a `Tag` for each label instead, and a regression model an `Estimate` of each number.
+    Each is a `Prediction`. A multi-label model gives a `Tag` for each label instead, and a regression model an
+    `Estimate` of each number. The classifier keeps a snapshot of the weights.
 
-    `model` is a pretrained name, a model file, a network, a torchvision VGG, or a list of those, whose probabilities
-    are averaged. The classifier keeps a snapshot of the weights. `options` are those of `InferenceOptions`, such as
-    `protocol="dense"`. `thresholds`, such as `{"defect": 0.2}`, override those that the model stores.
+    - `model`: a pretrained name, a model file, a network, a torchvision VGG, or a list of those, whose probabilities
+      are averaged. A name or file written as "vgg16@256,384" has its own scales.
+    - `thresholds`: decision thresholds, such as `{"defect": 0.2}`, in place of those that the model stores.
+    - `protocol`: which views of an image are averaged: "center", "ten-crop", "dense", "multi-crop" or
+      "dense+multi-crop". The default is the model's own.
+    - `scales`: the lengths to which the shorter side is resized. `mirror`: whether to add flipped views.
+    - `device`: "cpu", a GPU such as "cuda", or "auto". `threads`: the number of CPU threads.
+    - `precision`: "float32" or "fast", as for `freeze`.
+    - `convention`: the preprocessing that another library's weights expect, as for `load`.
+    - `pixel_range`: the values of black and white in 16-bit or float images.
 
     >>> Classifier("vgg16")("examples/cat.jpg", top=1)
     [Prediction(index=285, label='Egyptian cat', probability=0.598...)]
@@ -50,20 +58,26 @@ class Classifier:
     @overload
     def __call__(self, pictures: Iterable[Picture], top: int = 5) -> list[list[Any]]: ...
     def __call__(self, pictures: Any, top: int = 5) -> Any:
-        """Return the `top` classes of an image, in any form that `images.read` takes; of several, a list."""
+        """Return an image's `top` classes, or a list for several images.
+
+        An image is anything that `images.read` takes. One that cannot be read raises `PictureError`.
+        """
         return collect(self.each(pictures, top), pictures)
 
     def each(self, pictures: Iterable[Picture], top: int = 5) -> Results[Answers]:
-        """Yield each image with its `top` classes, or with its error. Memory does not grow with their number."""
+        """Yield each image with its classes or its error. Memory does not grow with the number of images."""
         check_whole("top", top, 1)
         return map_results(partial(answers, self.task, self.names, top=top), self.outputs(pictures))
 
     def outputs(self, pictures: Iterable[Picture]) -> Results[Outputs]:
-        """Yield each image with all its (C,) probabilities or predicted numbers, or with its error."""
+        """Yield each image with all its outputs or its error. The outputs are (C,) probabilities or numbers."""
         return map_results(lambda image: mean_outputs(image.members), self._ensemble.pooled(images.several(pictures)))
 
     def score_map(self, picture: Picture, scale: int | None = None, member: int = 0) -> Floats:
-        """Return one model's (classes, h, w) scores before softmax, for the whole image at `scale`, or its first."""
+        """Return (classes, h, w) logits for the whole image.
+
+        `scale` is the shorter side, by default the model's first scale. `member` is the model's index in an ensemble.
+        """
         check_whole("member", member, 0, len(self.members) - 1)
         chosen = self.members[member]
         scale = chosen.protocol.scales[0] if scale is None else scale

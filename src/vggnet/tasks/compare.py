@@ -28,10 +28,13 @@ SUFFIX_START = re.compile(r"(?<=.)[-_. ]|(?<=\d)[^\W\d_]")
 
 
 class Comparer:
-    """Measures how different two images of the same size look. Each is anything that `images.read` takes.
+    """Measures LPIPS or DISTS between two image files or arrays.
 
-    `crop_border` pixels are first cut from each edge. A metric such as `dists@256` then shrinks both images to that
+    Each image is anything that `images.read` takes, and both must have the same size. `metric` is "lpips" or "dists".
+    `crop_border` pixels are first cut from each edge. A metric such as "dists@256" then shrinks both images to that
     shorter side, if theirs is longer, as the script of DISTS's authors does.
+
+    `model` must be a copy of torchvision's VGG-16. The other arguments are as for `Classifier`.
 
     >>> cat = np.asarray(images.read("examples/cat.jpg", 64))
     >>> lpips = Comparer("lpips")
@@ -65,19 +68,19 @@ class Comparer:
 
     @refusing_oom(OOM_HINT)
     def __call__(self, first: Picture, second: Picture) -> float:
-        """Return the distance, which is 0 for equal images."""
+        """Return the distance. It is 0 for equal images."""
         return float(self._loss(*self._as_tensors(first, second)))
 
     @refusing_oom(OOM_HINT)
     def map(self, first: Picture, second: Picture) -> Floats:
-        """Return an (H, W) map of where the images differ."""
+        """Return an (H, W) map of the differences. Only LPIPS has one."""
         if not isinstance(self._loss, LPIPS):
             raise VGGError("only lpips has a map, since dists compares the statistics of whole images")
         distances: Floats = self._loss.map(*self._as_tensors(first, second))[0, 0].numpy(force=True)
         return distances
 
     def prepare(self, first: Picture, second: Picture) -> list[Image.Image]:
-        """Return both images as they are compared."""
+        """Return both images, cropped and resized. They are PIL images, exactly as compared."""
         pair = a, b = [images.read_named(picture, pixel_range=self.pixel_range) for picture in (first, second)]
         if a.size != b.size:
             raise PictureError(f"the images are {a.width}x{a.height} and {b.width}x{b.height}: resize one to match")

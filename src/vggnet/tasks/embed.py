@@ -58,10 +58,13 @@ class Embedding(NamedTuple):
 
 
 class Embedder:
-    """Turns each image into a descriptor: `layer`, pooled over positions and averaged over views.
+    """Turns each image into an embedding vector, or descriptor.
 
-    By default the layer is the input to each model's output layer, such as relu7, and the protocol is dense. Scales are
-    averaged, or concatenated if `stack`. Several models are concatenated. `normalise` gives the result unit length.
+    The output of `layer` is pooled over positions by `pool`, "mean" or "max", and averaged over views. By default the
+    layer is the input to each model's output layer, such as relu7. Scales are averaged, or concatenated if `stack`.
+    Several models are concatenated. `normalise` gives the result unit length.
+
+    `model` and the `options` are as for `Classifier`, but the default protocol is "dense".
 
     >>> descriptors = Embedder("vgg16", layer="relu3_3", scales=[64, 96], stack=True)("examples/cat.jpg").descriptors
     >>> descriptors.shape, round(float(np.linalg.norm(descriptors)), 3), int(descriptors.argmax())
@@ -92,7 +95,11 @@ class Embedder:
     def __call__(
         self, pictures: Picture | Iterable[Picture], *, skip_unreadable: bool = False, progress: Progress = no_progress
     ) -> Embedding:
-        """Return the descriptors of the images, and of those in any folders among them."""
+        """Return the embeddings of images and folders.
+
+        The result has `paths`, `descriptors` with a float32 row for each, `unreadable` and `save`. An unreadable image
+        raises `PictureError`, unless `skip_unreadable`. `progress=tqdm.tqdm` shows a progress bar.
+        """
         inputs = list(images.expand_folders(images.several(pictures)))
         descriptors = np.empty((len(inputs), self.length), np.float32)
         paths: list[Picture] = []
@@ -124,7 +131,7 @@ def embed(
     progress: Progress = no_progress,
     **options: Any,
 ) -> Embedding:
-    """Return the descriptors of some images, from a new `Embedder` with these options."""
+    """Return images' embeddings in one call. The arguments are those of `Embedder` and of its call."""
     return Embedder(model, **options)(pictures, skip_unreadable=skip_unreadable, progress=progress)
 
 

@@ -71,7 +71,10 @@ def train_svm(
     progress: Progress = no_progress,
     **inference_options: Unpack[InferenceOptions],
 ) -> SvmResult:
-    """Fit an SVM to the class folders in `folder`, or in its `train`, and write the model file `out`."""
+    """Fit a linear SVM to a network's embeddings.
+
+    It reads the class folders in `folder`, or in its `train`, and writes the model file `out`.
+    """
     folder, out = Path(folder).expanduser(), Path(out).expanduser()
     data = datasets.training_parts(folder, as_classes=Recipe(task=task).labels_are_classes)
     check_writable(out)

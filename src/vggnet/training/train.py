@@ -70,7 +70,9 @@ def train(
     say: Callable[[str], None] = _to_stderr,
     **settings: Any,
 ) -> TrainResult:
-    """Train on the class folders in `folder`, and write `out`/model.safetensors. The same call resumes a stopped run.
+    """Train or fine-tune a network on labelled images.
+
+    It reads the class folders in `folder`, and writes `out`/model.safetensors. The same call resumes a stopped run.
 
     `recipe` is `finetune`, `modern`, `paper`, `localise`, `paper-localise` or a TOML file, and `settings` change its
     fields, as in `train("cifar10", "run", "modern", model="vgg11", width=0.5, epochs=10)`. `labels` is a file of

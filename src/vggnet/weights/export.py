@@ -32,12 +32,18 @@ def export(
     keep_normalisation: bool = False,
     overwrite: bool = False,
 ) -> Model:
-    """Write a name's, a file's or a network's model as ONNX, as a torchvision state dict or as our own file.
+    """Export a model as ONNX, a torchvision state dict or safetensors.
 
-    A state dict takes torchvision's usual input, unless it is to `keep_normalisation`. It then takes the `convention`
-    of the model that is returned. `architecture` gives the layers of a state dict that is read, and `labels` names
-    the classes. `thresholds`, such as `{"defect": 0.2}`, are stored over the model's own. `float16` halves the file.
-    An `end_to_end` ONNX graph takes a photo of any size, and gives its probabilities or numbers.
+    `model` is a pretrained name, a file or a network. The extension of `out` chooses the format: .onnx, .pth, .pt or
+    .safetensors. An existing file is replaced only with `overwrite`. It returns the model that was exported.
+
+    - `convention`, `architecture`: how to read another library's file, as for `load`.
+    - `labels`: the classes' names, or a text file with one on each line.
+    - `thresholds`: decision thresholds, such as `{"defect": 0.2}`, to store in place of the model's own.
+    - `float16`: halves the file's size.
+    - `end_to_end`: makes an ONNX graph that takes a photo of any size, and gives its probabilities or numbers.
+    - `keep_normalisation`: makes a state dict that takes the returned model's `convention`, in place of torchvision's
+      usual input.
     """
     path = Path(out).expanduser()
     check_suffix(path, *WRITERS)

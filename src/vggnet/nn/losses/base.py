@@ -80,15 +80,28 @@ class FeatureLoss(nn.Module):
         self._checks_range, self._checks_mask = check_range, True
 
     def forward(self, x: Tensor, target: Tensor | Features, *, mask: Tensor | None = None) -> Tensor:
-        """Return the loss, after its `reduction`. `mask` is (N or 1, 1, H, W), and weighs the positions."""
+        """Return the loss.
+
+        `target` has N images, or one for all, or comes from `encode`. `mask` is (N or 1, 1, H, W), and weighs the
+        positions.
+        """
         return self._loss(x, target, None, mask)
 
     def terms(self, x: Tensor, target: Tensor | Features, *, mask: Tensor | None = None) -> dict[str, Tensor]:
-        """Return each layer's weighted term, after the `reduction`. They add up to the loss, and have gradients."""
+        """Return each layer's weighted term.
+
+        They come after the `reduction`, add up to the loss, and have gradients. About half a kilobyte a pixel is kept
+        until `backward`. If that exceeds the memory budget, `backward` runs the network again instead.
+        """
         return self._terms(x, target, None, mask)
 
     def encode(self, target: Tensor) -> Features:
-        """Return the features of a target that stays the same, to pass in its place. No gradient reaches it."""
+        """Precompute a fixed target's features, to pass in its place.
+
+        The result is a dict of tensors, which `torch.save` can store. No gradient reaches it, and a loss with another
+        model, pooling or image size refuses it. For an L1 or Charbonnier loss it includes the target's pixels, which
+        show where the two images agree.
+        """
         return self._encode(target, self._objective.value.terms)
 
     def _encode(self, target: Tensor, terms: Sequence[Term]) -> Features:

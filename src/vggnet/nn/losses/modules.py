@@ -45,13 +45,31 @@ PRESETS = {
 
 
 class PerceptualLoss(FeatureLoss):
-    """The weighted sum, over `layers`, of the mean distance between two batches' features: by default a scalar.
+    """A loss on the distance between two batches' feature maps.
 
-    `layers` maps names to weights, or is one of `PRESETS`. `distance` is "l1", "l2" (squared), "charbonnier" (the root
-    of that plus `epsilon`²), or "gram", which compares Gram matrices, each divided by C H W. `style` adds Gram terms to
-    any other. Those take `style_distance`: by default the `distance` that is named, and otherwise "l2".
+    It is the sum over layers of each layer's weight times its mean distance. It has no parameters or buffers. Input is
+    (N, 3, H, W), greyscale (N, 1, H, W), or (N, C, D, H, W) for videos and volumes, and is not normalised.
 
-    Without `preprocess` the first layer gets the values as they are, as in recipes that never normalised.
+    - `layers`: a dict of layer names and weights; a list of names, each with the weight 1; or a preset: "johnson",
+      "srgan", "esrgan" or "real-esrgan".
+    - `value_range`: the values of black and white, such as (0, 1) or (-1, 1). Nothing is clamped.
+    - `distance`: "l1", the default; "l2", the mean square; "charbonnier", the mean of sqrt(d² + `epsilon`²); or "gram",
+      which compares Gram matrices, each divided by C H W.
+    - `style`: more layers and weights, whose Gram matrices are compared.
+    - `style_distance`: "l1", "l2" or "charbonnier", between Gram matrices. By default it is the `distance` that you
+      name, and otherwise "l2".
+    - `reduction`: "mean", "sum", or "none" for (N,).
+    - `model`, `convention`: as for `load`. The default is the preset's model, or "vgg16". Only the layers up to the
+      deepest one compared are copied.
+    - `pooling`: "max", "average" or "l2". Max pooling leaves a fine grid in the gradient, and the others do not.
+    - `preprocess`: False gives the first layer your values as they are, as in recipes that never normalised.
+    - `check_range`: whether the first call refuses a target that seems to have another range. Highlights brighter than
+      white, as in HDR, pass.
+    - `memory`: the budget for activations in bytes, by default half of what is free. Larger input runs in tiles.
+
+    Equal images give zero and a zero gradient, or zero to rounding if one is encoded. A NaN gives NaN. On a CPU,
+    half-precision input is compared in float32 and gives a float32 result. Where the loss runs on PyTorch's layers, as
+    for float64, call `.to()` before `torch.compile`; there is then no default memory budget.
 
     >>> loss = PerceptualLoss({"relu3_3": 1.0}, value_range=(0, 1))
     >>> black, white = torch.zeros(1, 3, 32, 32), torch.ones(1, 3, 32, 32)
@@ -103,24 +121,28 @@ class PerceptualLoss(FeatureLoss):
     def forward(
         self, x: Tensor, target: Tensor | Features, style: Features | None = None, *, mask: Tensor | None = None
     ) -> Tensor:
-        """Return the loss, after its `reduction`. `mask` is (N or 1, 1, H, W), and weighs the positions.
+        """Return the loss.
 
-        With `style`, the Gram terms aim at that and the others at `target`.
+        `target` has N images, or one for all, or comes from `encode`. `mask` is (N or 1, 1, H, W), and weighs the
+        positions. With `style` from `encode_style`, the Gram terms aim at that and the others at `target`.
         """
         return self._loss(x, target, style, mask)
 
     def terms(
         self, x: Tensor, target: Tensor | Features, style: Features | None = None, *, mask: Tensor | None = None
     ) -> dict[str, Tensor]:
-        """Return each layer's weighted term, with any Gram term. They add up to the loss, and have gradients."""
+        """Return each layer's weighted term.
+
+        Each includes the layer's Gram term, after the `reduction`. They add up to the loss, and have gradients.
+        """
         return self._terms(x, target, style, mask)
 
     def encode_content(self, target: Tensor) -> Features:
-        """Return what `encode` does, without the Gram matrices, for use beside a `style`."""
+        """Precompute a target's features without its Gram matrices. Pass the result beside a `style`."""
         return self._encode(target, [term for term in self._objective.value.terms if not isinstance(term, Gram)])
 
     def encode_style(self, *pictures: Tensor, weights: Sequence[float] | None = None) -> Features:
-        """Return the Gram matrices of a style, or the weighted mean of those of several. Sizes may differ."""
+        """Precompute a style's Gram matrices. Several images, of any sizes, are blended by `weights`."""
         terms = [term for term in self._objective.value.terms if isinstance(term, Gram)]
         if not terms:
             raise VGGError('this loss has no Gram terms: give it style=, or distance="gram"')
@@ -138,10 +160,14 @@ class PerceptualLoss(FeatureLoss):
 
 
 class LPIPS(FeatureLoss):
-    """Zhang et al.'s distance (arXiv 1801.03924), version 0.1 on VGG-16: (N,), or with `spatial` (N, 1, H, W).
+    """The LPIPS perceptual distance, on VGG-16.
 
-    It sums over five layers the mean of `sum(w * (x / |x| - y / |y|)²)`, with `w` fitted to people's judgements.
-    `keepdim` gives (N, 1, 1, 1), as the lpips package does. A checkpoint may hold that package's keys in its place.
+    It is version 0.1 of Zhang et al. (arXiv 1801.03924): the sum over five layers of the mean of `sum(w * (x / |x| - y
+    / |y|)²)`, with `w` fitted to people's judgements.
+
+    The result is (N,). `keepdim` gives (N, 1, 1, 1), as the lpips package does, and `spatial` gives (N, 1, H, W). A
+    checkpoint may hold that package's keys in this module's place. `model` must be a copy of torchvision's VGG-16, in
+    any format or at half precision. The input and the other arguments are as for `PerceptualLoss`.
     """
 
     def __init__(
@@ -165,7 +191,11 @@ class LPIPS(FeatureLoss):
         self.register_load_state_dict_pre_hook(calibration.drop_lpips_keys)  # type: ignore[no-untyped-call]
 
     def forward(self, x: Tensor, target: Tensor | Features, *, mask: Tensor | None = None) -> Tensor:
-        """Return the distances, after their `reduction`. `mask` is (N or 1, 1, H, W), and weighs the positions."""
+        """Return the distances.
+
+        `target` has N images, or one for all, or comes from `encode`. `mask` is (N or 1, 1, H, W), and weighs the
+        positions.
+        """
         if not self.spatial:
             return super().forward(x, target, mask=mask)
         if mask is not None or self.reduction != "none":
@@ -175,14 +205,18 @@ class LPIPS(FeatureLoss):
         return self.map(x, target)
 
     def map(self, x: Tensor, target: Tensor | Features) -> Tensor:
-        """Return the input's shape with one channel: each layer's distances, enlarged to that size and added up."""
+        """Return an (N, 1, H, W) map of the distances. Each layer's map is upsampled, and they are added up."""
         maps = self._objective.value.maps(*self._operands(x, target)[:3])
         total = reduce(torch.add, (functional.interpolate(part, x.shape[-2:], mode="bilinear") for part in maps))
         return total.view(len(x), 1, *x.shape[2:])
 
 
 class DISTS(FeatureLoss):
-    """Ding et al.'s distance (arXiv 2004.07728), which forgives a texture for being another sample of itself: (N,)."""
+    """The DISTS perceptual distance, which tolerates resampled textures.
+
+    It is that of Ding et al. (arXiv 2004.07728), at the images' own size, and gives (N,). `model` must be a copy of
+    torchvision's VGG-16. The input and the other arguments are as for `PerceptualLoss`.
+    """
 
     def __init__(
         self,

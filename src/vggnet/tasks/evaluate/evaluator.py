@@ -39,11 +39,19 @@ def evaluate(
     progress: Progress = no_progress,
     **options: Unpack[InferenceOptions],
 ) -> Evaluation:
-    """Measure a model's quality on class folders, or on the images for which `labels` gives labels or boxes.
+    """Measure a model's accuracy and other metrics on labelled images.
 
-    For a model that predicts boxes, several labels or numbers, files of labels are looked for in the folder. Of a split
-    data set, `val` is scored, or else `test`. `report` is a folder for the plots and the sheet of worst mistakes.
-    A call that was interrupted resumes where it stopped.
+    - `folder`: class folders, or the images that `labels` describes. Of a split data set, `val` is scored, or else
+      `test`.
+    - `labels`: a file of labels or boxes, or a folder of those. For a model that predicts boxes, several labels or
+      numbers, it is looked for in `folder`. `label_column` chooses a table's column.
+    - `report`: a folder for the plots and the sheet of worst mistakes.
+    - `progress`: `tqdm.tqdm` shows a progress bar.
+    - `model`, `thresholds` and the `options`: as for `Classifier`.
+
+    It returns an `Evaluation`, with `accuracy`, `top1_error`, `top5_error`, `per_class` and the `unreadable` images. A
+    multi-label model has `mean_average_precision`, and a regression model `r2` and `mean_absolute_error`. A call that
+    was interrupted resumes where it stopped.
     """
     with evaluating(folder, model, labels, label_column, thresholds, report, progress, options) as result:
         return result

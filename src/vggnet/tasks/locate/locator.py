@@ -57,11 +57,14 @@ class ScoredImage(NamedTuple):
 
 
 class Locator:
-    """Predicts the most probable classes of images, and a box for each.
+    """Predicts the classes of images, with a bounding box for each.
 
-    It takes the same models and options as `Classifier`, but by default runs on whole images. Boxes come from the
-    models that predict them or, if none does, from each class's heat map. Classes come from the models without boxes,
-    or from all if there are none.
+    It takes the same models and options as `Classifier`, but by default runs on whole images. Each result has an
+    `index`, a `label`, a `probability` and a `box` in the pixels of the upright original.
+
+    Boxes come from the models that predict them or, if none does, from each class's heat map. Classes come from the
+    models without boxes, or from all if there are none. Regression models and models with non-square inputs are
+    refused.
 
     >>> (best,) = Locator("vgg16")("examples/cat.jpg", top=1)
     >>> best.label, round(best.probability, 2), best.box
@@ -84,11 +87,11 @@ class Locator:
     @overload
     def __call__(self, pictures: Iterable[Picture], top: int = 5, classes: Classes = ()) -> list[list[Located]]: ...
     def __call__(self, pictures: Any, top: int = 5, classes: Classes = ()) -> Any:
-        """Return an image's `top` classes, or else `classes`, with their boxes; of several images, a list of those."""
+        """Return an image's `top` classes, or the given `classes`, with boxes. Several images give a list."""
         return collect(self.each(pictures, top, classes), pictures)
 
     def each(self, pictures: Iterable[Picture], top: int = 5, classes: Classes = ()) -> Results[list[Located]]:
-        """Yield each image with its classes and boxes, or with its error. Memory does not grow with their number."""
+        """Yield each image with its boxes or its error. Memory does not grow with the number of images."""
         check_whole("top", top, 1)
         indices = self.indices(classes)
         ranked = partial(top_classes, shared_task(self.members), [label.name for label in self.labels], top=top)
@@ -101,9 +104,10 @@ class Locator:
         return map_results(self._score, self._ensemble.map_views(self._run, images.several(pictures)))
 
     def heat(self, picture: Picture, classes: Classes, method: str = "grad-cam", layer: str | None = None) -> Floats:
-        """Return (classes, H, W) heat maps from 0 to 1, for the first model and the whole image at its first scale.
+        """Return (classes, H, W) heat maps from 0 to 1.
 
-        `method` is `grad-cam`, `layer-cam` or `evidence`. `layer` is by default the trunk's last before it pools.
+        They are the first model's, for the whole image at its first scale. `method` is "grad-cam", "layer-cam" or
+        "evidence". `layer` is by default the trunk's last before it pools.
         """
         method = check_choice("heat map", method, HEAT_METHODS)
         if not (indices := self.indices(classes)):

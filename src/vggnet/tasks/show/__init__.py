@@ -48,7 +48,9 @@ def show(
     threads: int | None = None,
     progress: Progress = no_progress,
 ) -> Shown:
-    """Look inside a network, at one layer or several. The result has `arrays` and a `figure`, and can `save` either.
+    """Visualise a network's filters, feature maps, saliency and more.
+
+    It looks at one layer or several. The result has `arrays` and a `figure`, and can `save` either. The views are:
 
     - `filters`: the weights.
     - `maps`: what the image becomes.

@@ -1,4 +1,12 @@
-"""Turning Keras's layers into ours, and its preprocessing layers into an input convention."""
+"""Turning Keras's layers into ours, and its preprocessing layers into an input convention.
+
+- Conv2D may have any square kernel, stride, dilation and groups, "valid" or "same" padding, and no bias.
+- ZeroPadding2D must come before a Conv2D, treat rows and columns alike, and pad no more at the start than at the end.
+- A pool's "same" is refused where it pads an average, or pads unevenly with a stride of 1.
+- BatchNormalization may come anywhere after the first convolution. Right after Flatten or the last Dense, it is folded
+  into that Dense.
+- A non-square input counts as square, at its shorter side, if the model has a global pool or a square last map.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
