@@ -13,7 +13,10 @@ class VGGError(ValueError):
 
 
 class PictureError(VGGError):
-    """The `VGGError` for one image that cannot be used. It gives the cause; its reporter adds the image's name."""
+    """The `VGGError` for one image that cannot be used.
+
+    The message gives the cause; whoever reports it adds the image's name.
+    """
 
 
 def check_options(names: Iterable[str], known: Collection[str]) -> None:
