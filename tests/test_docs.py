@@ -59,7 +59,7 @@ def run_python(code, names):
 def run_commands(code, command, narrow_vgg16):
     """Return what the block's `vgg` lines print."""
     printed = ""
-    for line in re.findall(r"^vgg (.*)", code, re.MULTILINE):
+    for line in re.findall(r"(?:^|\.venv/bin/)vgg (.*)", code, re.MULTILINE):
         words = shlex.split(line, comments=True)
         is_long = words[0] in ("train", "export", "stylize", "show", "embed", "evaluate")
         with patch.object(hub, "read", lambda _: narrow_vgg16) if is_long else nullcontext():
@@ -96,8 +96,9 @@ def test_the_options_that_are_named_exist(page):
         for name, command in COMMANDS.items()
     }
     for name, rest in re.findall(r"(?:^|`)vgg ([a-z]+)([^`\n]*)", PAGES[page], re.MULTILINE):
-        assert set(re.findall(r"--[a-z-]+", rest)) <= flags[name], (name, rest)
-    assert set(re.findall(r"`(--[a-z-]+)", PAGES[page])) <= set().union(*flags.values())
+        assert set(re.findall(r"--[\w-]+", rest)) <= flags[name], (name, rest)
+    if "background" not in page:  # those pages also name the benchmarks' options
+        assert set(re.findall(r"`(--[\w-]+)", PAGES[page])) <= set().union(*flags.values())
 
 
 @pytest.mark.parametrize("page", PAGES)

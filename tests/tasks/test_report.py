@@ -101,6 +101,13 @@ def test_regression_against_scikit_learn_and_scipy():
     np.testing.assert_allclose([row.r2_interval, row.mean_absolute_error_interval], np.transpose(ends), atol=0.015)
 
 
+@pytest.mark.parametrize("images, has_interval", [(2, False), (9, False), (10, True)])
+def test_a_bootstrap_interval_needs_ten_images(images, has_interval):
+    row = random_report("regress", images).per_output[0]
+    assert row.r2 is not None
+    assert (row.r2_interval is not None, row.mean_absolute_error_interval is not None) == (has_interval,) * 2
+
+
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("task", ["classify", "multi-label", "regress"])
 @pytest.mark.parametrize("images", [1, 2])

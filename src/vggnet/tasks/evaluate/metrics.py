@@ -18,6 +18,8 @@ type Interval = tuple[float, float]
 
 CALIBRATION_BINS = 10
 RESAMPLES = 1000
+MIN_BOOTSTRAP_IMAGES = 10
+"""Fewer images have so few resamples that the interval is far too narrow, or even a point."""
 
 
 class Measure(NamedTuple):
@@ -176,6 +178,9 @@ def r2_and_absolute_error(truth: Numbers, predicted: Numbers) -> Iterator[tuple[
     """
     from sklearn.metrics import mean_absolute_error, r2_score
 
+    def measure(value: float, resampled: Numbers) -> Measure:
+        return Measure(float(value), _percentiles(resampled) if len(truth) >= MIN_BOOTSTRAP_IMAGES else None)
+
     centred, errors = truth - np.median(truth, axis=0), predicted - truth
     means = _resampled_means(np.hstack([centred, centred**2, errors**2, abs(errors)]))
     for column, (true, guessed) in enumerate(zip(truth.T, predicted.T, strict=True)):
@@ -184,8 +189,8 @@ def r2_and_absolute_error(truth: Numbers, predicted: Numbers) -> Iterator[tuple[
         varied = variance > 1e-9 * square  # a resample may draw one value throughout
         r2 = 1 - squared_error[varied] / variance[varied]
         yield (
-            Measure(float(r2_score(true, guessed)), _percentiles(r2)) if np.ptp(true) else Measure(),
-            Measure(float(mean_absolute_error(true, guessed)), _percentiles(absolute_error) if len(true) > 1 else None),
+            measure(r2_score(true, guessed), r2) if np.ptp(true) else Measure(),
+            measure(mean_absolute_error(true, guessed), absolute_error),
         )
 
 
