@@ -60,7 +60,7 @@ def test_a_probe_in_the_span_of_few_images_equals_one_on_all_features():
     features, flags = generator.random((20, 50)), generator.integers(2, size=(20, 1)).astype(float)
     spread = np.sqrt(features.var(axis=0).sum())
     expected = LogisticRegression(alpha=probe.PENALTY * spread**2, tol=1e-9, max_iter=9999).fit(features, flags[:, 0])
-    weight, bias = probe._fit_in_span(probe._fit_labels, features, flags)
+    weight, bias = probe.Span(features).fit(probe._fit_labels, flags)
     assert relative_error(weight, expected.coef_) < 1e-2 and bias == pytest.approx(expected.intercept_, abs=0.05)
 
 

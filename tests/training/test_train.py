@@ -166,6 +166,33 @@ def test_fine_tuning_keeps_fc6_and_fc7_unless_asked(data, tmp_path, settings, hi
     assert not weights(tmp_path / "head")["fc6.weight"].equal(load_file(base)["fc6.weight"])
 
 
+@pytest.mark.parametrize("tune", ["last-block", "all"])
+def test_frozen_hidden_layers_pass_the_same_gradient_on_the_engine(data, tmp_path, tune):
+    vggnet.save(random_net(width=1 / 8, size=32, classes=4), base := tmp_path / "base.safetensors")
+    steps = []
+    for accelerate in (True, False):
+        run = tmp_path / str(accelerate)
+        vggnet.train(data, run, model=base, tune=tune, epochs=1, lr=0.1, refit=False, accelerate=accelerate)
+        steps.append(weights(run)["conv5_2.weight"] - load_file(base)["conv5_2.weight"])
+    assert relative_error(*steps) < 1e-3
+
+
+def test_an_image_that_is_lost_after_the_survey_stops_the_run_but_not_its_scoring(data, base, tmp_path):
+    def run_losing(part):
+        def say(line):
+            lines.append(line)
+            if line.startswith("epoch 1"):
+                (folder / part / "red" / ("0.png" if part == "train" else "8.png")).write_bytes(b"")
+
+        folder, lines = shutil.copytree(data, tmp_path / part), []
+        return vggnet.train(folder, tmp_path / f"{part}-run", model=base, epochs=1, say=say), lines[-1]
+
+    with pytest.raises(vggnet.VGGError, match=r"0\.png can no longer be read .*the run can resume"):
+        run_losing("train")
+    result, line = run_losing("val")
+    assert result.model.exists() and "is not scored" in line and "resume" not in line
+
+
 def test_two_classes_are_probed_the_right_way_round(data, base, tmp_path):
     folder = shutil.copytree(data, tmp_path / "data", ignore=shutil.ignore_patterns("green"))
     assert vggnet.train(folder, tmp_path / "run", model=base, tune="output", lr=1e-9, epochs=1).accuracy == 1

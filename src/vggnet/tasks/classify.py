@@ -82,8 +82,8 @@ def mean_outputs(members: Iterable[MemberViews[Floats]]) -> Outputs:
 def _member_outputs(views: MemberViews[Floats]) -> Outputs:
     """Average one member's views. Every method and scale counts the same, however many views it has."""
     model = views.member.model
-    groups = [scores[:, : model.architecture.class_count] for scores in views.stacked()]  # boxes may follow the scores
+    classes = slice(model.architecture.class_count)  # boxes may follow the scores
     if views.member.protocol.averages_scores:
-        return model.task.outputs(np.mean([scores.mean(axis=0) for scores in groups], axis=0))
-    mean: Outputs = np.mean([model.task.outputs(scores).mean(axis=0) for scores in groups], axis=0)
+        return model.task.outputs(views.means()[:, classes].mean(axis=0))
+    mean: Outputs = np.mean([model.task.outputs(group[:, classes]).mean(axis=0) for group in views.stacked()], axis=0)
     return mean

@@ -110,7 +110,7 @@ class Embedder:
 
     def _describe(self, views: MemberViews[Floats]) -> Floats:
         """Return one member's part of a descriptor: (C,), or (scales * C,) if scales are stacked."""
-        means = np.stack([group.mean(axis=0) for group in views.stacked()])
+        means = views.means()
         means = means.reshape(-1, len(views.member.protocol.scales), means.shape[-1])  # (methods, scales, C)
         descriptor: Floats = means.mean(axis=0 if self._stack else (0, 1)).ravel()
         return descriptor

@@ -63,6 +63,10 @@ class MemberViews[T](NamedTuple):
         """Return each group's (C,) values as one (views, C) array."""
         return [np.stack([view.value for view in group]) for group in self.groups]
 
+    def means(self: MemberViews[Floats]) -> Floats:
+        """Return the mean of each group's (C,) values, as (groups, C)."""
+        return np.stack([group.mean(axis=0) for group in self.stacked()])
+
 
 class ImageViews[T](NamedTuple):
     """Every member's views of one image."""

@@ -15,11 +15,9 @@ import torch
 from numpy.typing import NDArray
 
 from vggnet.datasets import Example
-from vggnet.errors import PictureError, VGGError
 from vggnet.nn.freeze import freeze
 from vggnet.nn.network import Network
 from vggnet.tasks.ensemble import Ensemble
-from vggnet.tasks.members import InferenceOptions
 from vggnet.training.calibration import Calibration
 from vggnet.training.context import RunContext
 from vggnet.training.data.batches import BatchLoader
@@ -47,6 +45,25 @@ type Fit = Callable[[Matrix, Matrix], tuple[Matrix, Matrix]]
 """Takes (N, D) features and (N, C) targets, and gives a (C, D) weight and a (C,) bias."""
 
 
+class Span:
+    """(N, D) features in a basis of their span, where a penalised fit lies. That is much quicker for few images."""
+
+    def __init__(self, features: Matrix) -> None:
+        self._features = self._coordinates = features
+        self._mixtures: Matrix | None = None
+        """Each vector of the basis as a mixture of the images' features, if those span fewer than D dimensions."""
+        if len(features) < features.shape[1]:
+            values, vectors = np.linalg.eigh(features @ features.T)
+            self._coordinates = vectors * np.sqrt(values.clip(0))
+            self._mixtures = (vectors / np.sqrt(values.clip(values[-1] * 1e-10 or 1))).T
+
+    def fit(self, fit: Fit, targets: Matrix) -> tuple[Matrix, Matrix]:
+        """Return the weight and the bias that `fit` would give for the features themselves."""
+        with warnings.catch_warnings(action="ignore"):  # that a fit has not quite converged
+            weight, bias = fit(self._coordinates, targets)
+        return weight if self._mixtures is None else weight @ self._mixtures @ self._features, bias
+
+
 def fit_linear_probe(net: Network, context: RunContext, progress: Progress) -> tuple[float, Calibration | None]:
     """Set the output layer to a linear model of the features before it.
 
@@ -57,7 +74,7 @@ def fit_linear_probe(net: Network, context: RunContext, progress: Progress) -> t
     examples = _sample(data, IMAGES)
     features, targets = _crop_features(net, examples, context, progress), data.training_targets(examples).astype(float)
     fit = _fit_for(context)
-    _set_output_layer(net, *fit(features, targets))
+    _set_output_layer(net, *Span(features).fit(fit, targets))
 
     calibration = None
     if recipe.calibrate and data.task != "regress":
@@ -74,23 +91,13 @@ def refit_output_layer(net: Network, context: RunContext, progress: Progress) ->
     if output.kernel_shape != (1, 1):
         return
     examples = _sample(context.data, REFIT_IMAGES)
-    options: InferenceOptions = {"threads": context.reader.threads, "device": str(group.device)}
-    ensemble = Ensemble(net, options, net.architecture.descriptor_layer)
-    share = group.shard(examples)
-    rows = []
-    for path, (_, image) in zip(
-        (path for path, _ in share),
-        progress(ensemble.pooled(context.reader.picture(path) for path, _ in share), total=len(share), unit=" images"),
-        strict=True,
-    ):
-        if isinstance(image, PictureError):
-            raise VGGError(f"{path} can no longer be read ({image}): put it back, and the run can resume")
-        rows.append(np.mean([views.mean(axis=0) for views in image.members[0].stacked()], axis=0))
-    targets = context.data.training_targets(examples).astype(float)
-    features = _gathered(rows, group)
-    weight, bias = _fit_for(context)(features, targets)
+    ensemble = Ensemble(net, context.inference_options, net.architecture.descriptor_layer)
+    images = context.run_task(ensemble.pooled, group.shard(examples), progress)
+    features = _gathered([image.members[0].means().mean(axis=0) for image in images], group)
+    span, targets = Span(features), context.data.training_targets(examples).astype(float)
+    weight, bias = span.fit(_fit_for(context), targets)
     if context.recipe.predicts_classes:
-        smoother, _ = _fit_for(context, REFIT_PENALTY)(features, targets)
+        smoother, _ = span.fit(_fit_for(context, REFIT_PENALTY), targets)
         # The scores keep the probe's spread, for which the calibration was found.
         weight = smoother * _spread(features @ weight.T) / _spread(features @ smoother.T)
     _set_output_layer(net, weight, bias)
@@ -102,7 +109,7 @@ def _fit_for(context: RunContext, class_penalty: float = PENALTY) -> Fit:
         "multi-label": _fit_labels,
         "regress": _fit_numbers,
     }
-    return partial(_fit_in_span, fits[context.data.task])
+    return fits[context.data.task]
 
 
 @torch.no_grad()
@@ -153,21 +160,10 @@ def _cross_validate(
         if is_scored.sum() >= ENOUGH_SCORED:
             break
         inside = folds == number
-        weight, bias = fit(features[~inside], targets[~inside])
+        weight, bias = Span(features[~inside]).fit(fit, targets[~inside])
         scores[inside] = features[inside] @ weight.T + bias
         is_scored[inside] = task != "classify" or targets[inside] @ targets[~inside].any(axis=0)
     return scores, is_scored
-
-
-def _fit_in_span(fit: Fit, features: Matrix, targets: Matrix) -> tuple[Matrix, Matrix]:
-    """Fit in a basis of the features' span, where the penalised solution lies. That is much quicker for few images."""
-    with warnings.catch_warnings(action="ignore"):  # that a fit has not quite converged
-        if len(features) >= features.shape[1]:
-            return fit(features, targets)
-        values, vectors = np.linalg.eigh(features @ features.T)
-        lengths = np.sqrt(values.clip(values[-1] * 1e-10 or 1))
-        weight, bias = fit(vectors * np.sqrt(values.clip(0)), targets)
-    return weight / lengths @ vectors.T @ features, bias
 
 
 def _spread(features: Matrix) -> float:

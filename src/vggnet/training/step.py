@@ -1,8 +1,9 @@
 """One training step: the frozen and the trainable layers, and the gradients. Validation shares them."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
+from itertools import groupby
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from vggnet.architecture import Architecture, Conv, Dropout, FullyConnected, GlobalPool
 from vggnet.datasets import Example
+from vggnet.engine.plan import check_supported
 from vggnet.errors import VGGError
 from vggnet.nn.devices import autocast_dtype
 from vggnet.nn.frozen import Frozen
@@ -62,11 +64,8 @@ class FineTuneModel(nn.Module):
         super().__init__()
         architecture = net.architecture
         depth = first_trainable(architecture, tune)
-        fixed = [
-            *architecture.names[:depth],
-            *(_hidden_layers(architecture, depth) if context.recipe.freeze_hidden else ()),
-        ]
-        self._kept_in_eval = [getattr(net, name) for name in fixed]
+        hidden = _hidden_layers(architecture, depth) if context.recipe.freeze_hidden else []
+        self._kept_in_eval = [getattr(net, name) for name in (*architecture.names[:depth], *hidden)]
         net.requires_grad_(True)
         for module in self._kept_in_eval:
             module.requires_grad_(False)
@@ -76,9 +75,10 @@ class FineTuneModel(nn.Module):
 
         self.last_frozen = architecture.input_of(architecture.names[depth])
         self._frozen_activations = net.activations
-        if self.last_frozen and context.use_engine:
-            frozen = Frozen(net.to_model().with_layers(architecture.up_to(self.last_frozen)))
-            self._frozen_activations = frozen.activations
+        self._hidden_on_engine = hidden if context.use_engine and _gain_from_engine(architecture, hidden) else []
+        deepest = self._hidden_on_engine[-1] if self._hidden_on_engine else self.last_frozen
+        if deepest and context.use_engine:  # it also holds any trainable layers before that one, but never runs them
+            self._frozen_activations = Frozen(net.to_model().with_layers(architecture.up_to(deepest))).activations
         self.dropout = nn.Dropout2d(context.recipe.channel_dropout if self.last_frozen else 0)
         self.net = net
         self._feature_norm = feature_norm
@@ -126,7 +126,12 @@ class FineTuneModel(nn.Module):
 
     def _run(self, x: Tensor, after: str | None, layer: str) -> Tensor:
         """Return the output of `layer`, given `x` as the output of the layer `after`."""
-        return x if after == layer else self.net.activations(x, layer, after=after)[layer]
+        architecture = self.net.architecture
+        names = architecture.names[architecture.index(after) + 1 if after else 0 : architecture.index(layer) + 1]
+        for is_frozen, (*_, last) in groupby(names, lambda name: name in self._hidden_on_engine):
+            activations = self._frozen_activations if is_frozen else self.net.activations
+            x, after = activations(x, last, after=after)[last], last
+        return x
 
 
 def _hidden_layers(architecture: Architecture, first: int) -> list[str]:
@@ -134,6 +139,15 @@ def _hidden_layers(architecture: Architecture, first: int) -> list[str]:
     assert architecture.output_conv
     start, end = len(architecture.trunk_layers), architecture.index(architecture.output_conv.name)
     return [layer.name for layer in architecture.layers[start:end] if first < start and not isinstance(layer, Dropout)]
+
+
+def _gain_from_engine(architecture: Architecture, hidden: Sequence[str]) -> bool:
+    """Return whether these frozen layers include a fully connected one, and the engine can hold the network so far."""
+    if any(isinstance(layer, FullyConnected) and layer.name in hidden for layer in architecture.head):
+        with suppress(VGGError):
+            check_supported(architecture.up_to(hidden[-1]), needs_grad=True)
+            return True
+    return False
 
 
 def _ends_in_point_layer(architecture: Architecture) -> bool:

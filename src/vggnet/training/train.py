@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.utils.data import Dataset as TorchDataset
 
+from vggnet.architecture import Architecture
 from vggnet.errors import VGGError
 from vggnet.nn.devices import refusing_oom
 from vggnet.nn.factory import load, save
@@ -30,7 +31,7 @@ from vggnet.training.checkpoint import (
 )
 from vggnet.training.context import RunContext
 from vggnet.training.data.dataset import TrainingData
-from vggnet.training.data.reader import ImageReader, Transform
+from vggnet.training.data.reader import ImageReader, LostImageError, Transform
 from vggnet.training.data.statistics import measure_dataset
 from vggnet.training.data.torch_dataset import DatasetImages
 from vggnet.training.distributed import join_process_group
@@ -40,7 +41,7 @@ from vggnet.training.model_init import ModelInit
 from vggnet.training.recipes import RecipeOverrides
 from vggnet.training.result import TrainResult
 from vggnet.training.run_folder import RunFolder
-from vggnet.training.scoring import Scoring, finish_run
+from vggnet.training.scoring import Part, finish_run
 from vggnet.training.settings import Recipe
 from vggnet.utils.progress import Progress, no_progress
 from vggnet.utils.text import printable
@@ -131,7 +132,7 @@ def train(
         identity |= json.loads(json.dumps(fixed))  # as it comes back from a checkpoint
         checkpoint = resumable(checkpoint, identity, run, overwrite)
 
-        def fit(context: RunContext, run: RunFolder, checkpoint: Checkpoint | None) -> TrainState:
+        def fit(context: RunContext, run: RunFolder, checkpoint: Checkpoint | None) -> tuple[TrainState, Architecture]:
             """Train to the end of the last stage, from the checkpoint if there is one."""
             net, state = init.prepare(context, checkpoint, progress)
             loop = TrainingLoop(net, context, run, identity, state, checkpoint_seconds, progress, say)
@@ -139,14 +140,17 @@ def train(
             for file, network in unsaved.items():
                 group.run_on_rank0(partial(save, network, file))
             loop.run(checkpoint.optimiser_state if checkpoint else {})
-            return state
+            return state, net.architecture
 
         say(data.summary + (f"; going on after step {checkpoint.state.total_steps:,}" if checkpoint else ""))
-        state = fit(context, run, checkpoint)
-        fold_models = [_train_fold(number, fold, context, run, fit, say) for number, fold in enumerate(folds, 1)]
+        try:
+            state, architecture = fit(context, run, checkpoint)
+            fold_models = [_train_fold(number, fold, context, run, fit, say) for number, fold in enumerate(folds, 1)]
+        except LostImageError as error:
+            raise VGGError(f"{error}: put it back, and the run can resume") from error
         score = None
         if group.is_rank0:
-            score = finish_run(run, context, state, fold_models, progress, say)
+            score = finish_run(run, context, state, architecture, fold_models, progress, say)
     return TrainResult(
         model=run.model,
         recipe=final,
@@ -191,7 +195,7 @@ def _train_fold(
     run: RunFolder,
     fit: Callable[[RunContext, RunFolder, Checkpoint | None], object],
     say: Callable[[str], None],
-) -> Scoring:
+) -> Part:
     """Train one fold's model, unless a stopped run already has. The fold's own images decide nothing in it."""
     group, recipe = context.group, context.recipe
     with closing(run.fold(number)) as folder:
@@ -202,7 +206,7 @@ def _train_fold(
             fit(replace(context, recipe=recipe, data=replace(data, val=[])), folder, checkpoint)
             group.run_on_rank0(lambda: folder.stage_model(len(recipe.stages)).replace(folder.model))
             group.run_on_rank0(lambda: folder.finish(len(recipe.stages)))
-    return Scoring(folder.model, data.val)
+    return Part(folder.model, data.val)
 
 
 def _name_networks(settings: dict[str, Any], run: RunFolder) -> tuple[dict[str, Any], dict[str, Network]]:

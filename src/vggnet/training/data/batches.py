@@ -13,13 +13,14 @@ from torch import Tensor
 
 from vggnet.architecture import Architecture, BranchedConv
 from vggnet.datasets import Example
-from vggnet.errors import PictureError, VGGError
+from vggnet.errors import PictureError
 from vggnet.images import boxes
 from vggnet.images.boxes import Coordinates
 from vggnet.images.channels import LUMA, with_channels
 from vggnet.images.protocols import Pixels, centre
 from vggnet.training.context import RunContext
 from vggnet.training.data.augment import Augmentation, RandomCrop, augmented_crop, crop_pixels, cutmix
+from vggnet.training.data.reader import LostImageError
 from vggnet.weights import Floats
 
 MAX_ACTIVATION_BYTES = 2**32
@@ -124,9 +125,7 @@ class BatchLoader:
             else:
                 pixels, original_size = reader.read_transformed(example.path, crop.scale)
         except PictureError as error:
-            raise VGGError(
-                f"{example.path} can no longer be read ({error}): put it back, and the run can resume"
-            ) from error
+            raise LostImageError.of(example.path, error) from error
         rescaled = pixels.shape[1], pixels.shape[0]
         if isinstance(crop, int):
             (frame,) = centre(rescaled, size)

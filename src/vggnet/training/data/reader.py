@@ -3,12 +3,13 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from PIL import Image
 
 from vggnet import images
+from vggnet.errors import PictureError, VGGError
 from vggnet.images import Picture
 from vggnet.images.boxes import Size
 from vggnet.images.protocols import Pixels
@@ -20,6 +21,14 @@ MAX_CACHE_BYTES = 2**30
 
 type Transform = Callable[[Image.Image], Any]
 """A user's augmentation. It gives a PIL image, an array, or a (C, H, W) tensor in [0, 1]."""
+
+
+class LostImageError(VGGError):
+    """An image that was readable when the run began no longer is."""
+
+    @classmethod
+    def of(cls, path: Path, error: PictureError) -> Self:
+        return cls(f"{path} can no longer be read ({error})")
 
 
 class ImageReader:
