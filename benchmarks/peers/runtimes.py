@@ -34,23 +34,10 @@ class Runtimes:
         yield "PyTorch", lambda x: self._model(torch.from_numpy(x)).numpy()
         yield "PyTorch, channels last", lambda x: self._channels_last(torch.from_numpy(x).contiguous(**LAST)).numpy()
 
-    def with_defaults(self, shape, threads):
-        """The two libraries whose defaults are not float32 on every processor."""
-        yield "ncnn, defaults", self._ncnn(threads, float32=False)
+    def in_lower_precision(self, shape, threads, calibration):
+        """The quickest library, with its defaults and in int8. `calibration` is a batch of normalised photos."""
         yield "OpenVINO, defaults", self._openvino(self._read(), shape, threads)
-
-    def at_fastest(self, shape, threads, calibration):
-        """Those that go quicker at a lower precision. `calibration` is a batch of normalised photos."""
         yield "OpenVINO, int8", self._openvino(self._quantized(calibration), shape, threads)
-        yield "PyTorch, bfloat16, channels last", self._autocast
-
-    def _autocast(self, x):
-        with torch.autocast("cpu", torch.bfloat16):
-            return self._in_bfloat16(torch.from_numpy(x).contiguous(**LAST)).float().numpy()
-
-    @cached_property
-    def _in_bfloat16(self):
-        return copy.deepcopy(self._channels_last).bfloat16()  # or autocast would convert the weights at every call
 
     def _quantized(self, calibration):
         if not (path := self._folder / "int8.xml").exists():
@@ -89,8 +76,8 @@ class Runtimes:
         session = onnxruntime.InferenceSession(self._exported(), options, ["CPUExecutionProvider"])
         return lambda x: session.run(None, {"x": x})[0]
 
-    def _ncnn(self, threads, float32=True):
-        net = ncnn_net(self.for_ncnn(), threads, float32)
+    def _ncnn(self, threads):
+        net = ncnn_net(self.for_ncnn(), threads)
         return lambda x: np.stack([net(image) for image in x])
 
     def for_ncnn(self):

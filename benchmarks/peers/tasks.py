@@ -2,10 +2,13 @@
 
 python -m peers.tasks NAME SETTING... -- FILE...
 
-As a script it runs one of them, and imports no more than that one needs.
+As a script it runs one of them, and imports no more than that one needs. It prints the seconds of the work.
 """
 
 import sys
+import time
+from functools import partial
+from itertools import batched
 
 import numpy as np
 from PIL import Image
@@ -13,6 +16,7 @@ from PIL import Image
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 STYLE_LAYERS = {"relu1_1": 1, "relu2_1": 6, "relu3_1": 11, "relu4_1": 18, "relu5_1": 25}
 CONTENT_LAYER = 20
+MISTAKES, SMOOTHGRAD_BATCH = 12, 8
 
 
 def rescaled(file, side):
@@ -38,51 +42,106 @@ def timm_model():
     return timm.create_model("vgg16.tv_in1k", pretrained=True).eval()
 
 
-def classify(stem):
+def class_scores(stem, precision="float32"):
     from peers.ncnn_net import ncnn_net
 
-    net = ncnn_net(stem)
-    return lambda *files: [net(centre(normalised(rescaled(file, 256)))).argsort()[-5:] for file in files]
+    net = ncnn_net(stem, float32=precision == "float32")
+    return lambda *files: np.stack([net(centre(normalised(rescaled(file, 256)))) for file in files])
 
 
-def dense(side=384, features=False):
+def classify(stem, precision):
+    scores = class_scores(stem, precision)
+    return lambda *files: scores(*files).argsort()[:, -5:]
+
+
+def evaluate(stem, out):
+    """A table of classes, four plots, and the worst mistakes with their Grad-CAM. The files' classes alternate."""
+    import pytorch_grad_cam  # noqa: F401  # so that the imports do not count as work
+    import timm  # noqa: F401
+    from matplotlib.figure import Figure
+    from scipy.special import softmax
+    from sklearn import calibration, metrics
+
+    def report(*files):
+        probabilities, truth = softmax(class_scores(stem)(*files), 1), 1 - np.arange(len(files)) % 2
+        predicted = probabilities.argmax(1)
+        figure = Figure((16, 16))
+        roc, precision_recall, reliability, confusion, *panels = figure.subplots(4, 4).flat
+        for label in (0, 1):
+            flags = truth == label, probabilities[:, label]
+            roc.plot(*metrics.roc_curve(*flags)[:2])
+            precision_recall.plot(*metrics.precision_recall_curve(*flags)[1::-1])
+        reliability.plot(*calibration.calibration_curve(predicted == truth, probabilities.max(1)))
+        confusion.imshow(metrics.confusion_matrix(truth, predicted))
+        worst = [files[index] for index in probabilities[range(len(files)), truth].argsort()[:MISTAKES]]
+        for panel, file, heat in zip(panels, worst, grad_cam()(*worst), strict=False):
+            panel.imshow(rescaled(file, 256))
+            panel.imshow(heat[0], alpha=0.5)
+        figure.savefig(out)
+        return metrics.classification_report(truth, predicted, zero_division=0)
+
+    return report
+
+
+def embed():
     import torch
 
     model = timm_model()
 
     @torch.inference_mode()
     def one(file):
-        x = torch.from_numpy(normalised(rescaled(file, side)))
-        return model.forward_head(model.forward_features(torch.stack([x, x.flip(2)])), features).mean(0)
+        x = torch.from_numpy(normalised(rescaled(file, 256)))
+        return model.forward_head(model.forward_features(torch.stack([x, x.flip(2)])), pre_logits=True).mean(0)
 
     return lambda *files: list(map(one, files))
 
 
-def embed():
-    return dense(256, features=True)
-
-
-def grad_cam(classes=1):
-    """Grad-CAM at relu5_3 for the first few classes, over the whole photo. The library takes a copy of it for each."""
+def grad_cam(model=None, side=256):
+    """Grad-CAM at relu5_3 for the top class, over the whole photo."""
     import torch
     from pytorch_grad_cam import GradCAM
-    from pytorch_grad_cam.utils.model_targets import ClassifierOutputTarget
 
-    model = timm_model().requires_grad_(False)
+    model = (model or timm_model()).requires_grad_(False)
     model.features[28].bias.requires_grad_()  # so that its backward pass stops where ours does
-    cam, targets = GradCAM(model, [model.features[29]]), list(map(ClassifierOutputTarget, range(int(classes))))
-    return lambda *files: [
-        cam(torch.stack([torch.from_numpy(normalised(rescaled(file, 256)))] * len(targets)), targets) for file in files
-    ]
+    cam = GradCAM(model, [model.features[29]])
+    return lambda *files: [cam(torch.from_numpy(normalised(rescaled(file, side)))[None]) for file in files]
+
+
+def saliency(copies, out):
+    """The gradient, SmoothGrad and Grad-CAM for the top class, in one figure."""
+    import pytorch_grad_cam  # noqa: F401  # so that the imports do not count as work
+    import timm  # noqa: F401
+    import torch
+    from matplotlib.figure import Figure
+
+    def draw(file):
+        def gradient(batch):
+            scores = model(batch.requires_grad_())
+            return torch.autograd.grad(scores[:, scores[0].argmax()].sum(), batch)[0].abs().amax(1).sum(0)
+
+        model, photo = timm_model().requires_grad_(False).to(memory_format=torch.channels_last), rescaled(file, 224)
+        x = torch.from_numpy(normalised(photo))[None]
+        noisy = (x + torch.randn(int(copies), *x.shape[1:])).split(SMOOTHGRAD_BATCH)
+        maps = photo, gradient(x), sum(map(gradient, noisy)), grad_cam(model, 224)(file)[0][0]
+        figure = Figure((12, 3))
+        for axes, one in zip(figure.subplots(1, 4), maps, strict=True):
+            axes.imshow(one)
+        figure.savefig(out)
+
+    return draw
 
 
 def distance():
+    """LPIPS for each pair of files."""
     from torchvision.transforms.functional import to_tensor
 
     from peers.losses import authors_lpips
 
     lpips = authors_lpips()
-    return lambda *files: lpips(*(to_tensor(Image.open(file).convert("RGB"))[None] for file in files)).item()
+    return lambda *files: [
+        lpips(*(to_tensor(Image.open(file).convert("RGB"))[None] for file in pair)).item()
+        for pair in batched(files, 2, strict=True)
+    ]
 
 
 def stylize(*levels):
@@ -93,24 +152,23 @@ def stylize(*levels):
 
     from peers.losses import activations, features
 
-    trunk = features()
-
-    def statistics(x):
+    def statistics(trunk, x):
         *shallow, content, deepest = activations(trunk, x, [*STYLE_LAYERS.values(), CONTENT_LAYER])
         rows = [maps[0].flatten(1) for maps in (*shallow, deepest)]
         return [content, *(own @ own.T / own.numel() for own in rows)]
 
     def paint(*files):
-        x = None
+        trunk, x = features(), None
         for *size, steps in (map(int, level.split(",")) for level in levels):
             photo, painting = (to_tensor(Image.open(file).convert("RGB").resize(size))[None] for file in files)
-            targets = [statistics(photo)[0], *statistics(painting)[1:]]
+            targets = [statistics(trunk, photo)[0], *statistics(trunk, painting)[1:]]
             x = functional.interpolate(photo if x is None else x.detach(), size[::-1]).requires_grad_()
             optimiser = torch.optim.Adam([x], 0.025)
             for _ in range(steps):
                 optimiser.zero_grad()
                 terms = [
-                    functional.mse_loss(a, b) / b.square().mean() for a, b in zip(statistics(x), targets, strict=True)
+                    functional.mse_loss(a, b) / b.square().mean()
+                    for a, b in zip(statistics(trunk, x), targets, strict=True)
                 ]
                 (sum(terms) + sum(x.diff(dim=axis).square().mean() for axis in (2, 3))).backward()
                 optimiser.step()
@@ -120,28 +178,26 @@ def stylize(*levels):
     return paint
 
 
-def describe():
-    import torch
-    import torchvision
-    from torch.utils.flop_counter import FlopCounterMode
-
-    def count():
-        with torch.device("meta"), FlopCounterMode(display=False) as counter:
-            torchvision.models.vgg16()(torch.empty(1, 3, 224, 224))
-        return counter.get_total_flops()
-
-    return count
-
-
-def export():
+def export(part):
     import torch
 
+    from peers.losses import features
+
+    make = features if part == "trunk" else timm_model
     return lambda file: torch.onnx.export(
-        timm_model(), (torch.rand(1, 3, 224, 224),), file, verbose=False, external_data=False
+        make(), (torch.rand(1, 3, 224, 224),), file, verbose=False, external_data=False
     )
+
+
+def finetune(task, epochs, out):
+    from peers import finetune
+
+    return partial(finetune.finetune, task, int(epochs), out)
 
 
 if __name__ == "__main__":
     name, *arguments = sys.argv[1:]
     split = arguments.index("--")
-    globals()[name](*arguments[:split])(*arguments[split + 1 :])
+    work, start = globals()[name](*arguments[:split]), time.perf_counter()
+    work(*arguments[split + 1 :])
+    print(time.perf_counter() - start)

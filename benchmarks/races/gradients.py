@@ -1,10 +1,9 @@
-"""Losses with their backward pass, and training steps. The target goes through the network too."""
+"""Losses with their backward pass, and training steps, in time and memory. The target goes through the network too."""
 
-import copy
 import re
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from itertools import pairwise, product
+from itertools import pairwise
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -25,40 +24,52 @@ TAPS = 3, 8, 15, 22  # relu1_2, relu2_2, relu3_3 and relu4_3
 LAST = {"memory_format": torch.channels_last}
 
 
-def run(photos, work, wanted):
-    heading("with the backward pass", "seconds", "peer", "its seconds", "ratio")
-    for (loss, (make, peer, make_peer)), (batch, side) in product(LOSSES.items(), [(16, 64), (1, 256), (1, 1024)]):
-        if wanted(name := f"{loss}, {batch} of {side} px"):
-            x, y = with_targets(photos, batch, side)
-            race(name, partial(step, make(value_range=(0, 1)), x, y), {peer: partial(step, make_peer(), x, y)})
-    plain, (x, y) = losses.features()[: TAPS[-1] + 1], with_targets(photos, 1, 256)
-    for loss in (one_slice, four_slices, layer_by_layer):
-        if wanted(name := f"hand-written loss after freeze, {loss.__name__.replace('_', ' ')}, 256 px"):
-            ours, theirs = (partial(step, partial(loss, trunk), x, y) for trunk in (vggnet.freeze(plain), plain))
-            race(name, ours, {"torchvision": theirs})
-    if wanted(name := "SGD step, VGG-16, 16 of 224 px"):
-        training_step(name, vggnet.load("vgg16"), batch_of(photos, 16, 224))
-    if wanted(name := "SGD step, half-width VGG-11 with batch norm, 128 of 32 px"):
-        training_step(
-            name, vggnet.create("vgg11_bn", width=0.5, size=32, hidden=256, classes=10), batch_of(photos, 128, 32)
-        )
+def cases(photos):
+    """Each row's name, its peer, and a function that makes our call or the peer's."""
+    for loss, batch, side in [*((loss, 1, 256) for loss in LOSSES), ("LPIPS", 16, 64), ("LPIPS", 1, 768)]:
+        yield f"{loss}, {batch} of {side} px", LOSSES[loss][1], partial(loss_call, photos, loss, batch, side)
+    yield "LPIPS with a mask, 1 of 256 px", "lpips", partial(masked_call, photos)
+    yield "hand-written loss after freeze, 1 of 256 px", "torchvision", partial(hand_written_call, photos)
+    small = partial(vggnet.create, "vgg11_bn", width=0.5, size=32, hidden=256, classes=10)
+    for name, make, batch, side in (
+        ("VGG-16", vggnet.load, 8, 224),
+        ("half-width VGG-11 with batch norm", small, 128, 32),
+    ):
+        call = partial(training_call, photos, make, batch, side)
+        yield f"SGD step, {name}, {batch} of {side} px", "PyTorch, channels last", call
 
-    heading("memory", "added MB", "the peer's")
-    for loss, side in product(LOSSES, (256, 1024)):
-        if wanted(name := f"{loss}, {side} px"):
-            with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as fresh:
-                row(
-                    name,
-                    *(f"{own:,.0f}" for own in fresh.map(partial(added_megabytes, photos, loss, side), (True, False))),
-                )
+
+def run(photos, work, wanted):
+    heading("with the backward pass", "peer", "seconds", "the peer's", "ratio", "added MB", "the peer's")
+    for name, peer, make in cases(photos):
+        if wanted(name):
+            times = race(make(is_ours=True), {peer: make(is_ours=False)}).times()
+            row(name, peer, *times, *(f"{own:,.0f}" for own in added_megabytes(make)))
 
 
 def step(loss, x, y, _=None):
     loss(x.detach().requires_grad_(), y).mean().backward()
 
 
-def one_slice(trunk, x, y):
-    return functional.l1_loss(trunk(losses.normalised(x)), trunk(losses.normalised(y)))
+def loss_call(photos, loss, batch, side, is_ours):
+    make, _, make_peer = LOSSES[loss]
+    return partial(step, make(value_range=(0, 1)) if is_ours else make_peer(), *with_targets(photos, batch, side))
+
+
+def masked_call(photos, is_ours):
+    x, y = with_targets(photos, 1, 256)
+    mask = torch.rand_like(x[:, :1])
+    if is_ours:
+        return partial(step, partial(vggnet.LPIPS(value_range=(0, 1)), mask=mask), x, y)
+    lpips = losses.authors_lpips(spatial=True)
+    return partial(step, lambda x, y: (lpips(x, y) * mask).sum() / mask.sum(), x, y)
+
+
+def hand_written_call(photos, is_ours):
+    trunk = losses.features()[: TAPS[-1] + 1]
+    return partial(
+        step, partial(four_slices, vggnet.freeze(trunk) if is_ours else trunk), *with_targets(photos, 1, 256)
+    )
 
 
 def four_slices(trunk, x, y):
@@ -70,39 +81,35 @@ def four_slices(trunk, x, y):
     return total
 
 
-def layer_by_layer(trunk, x, y):
-    return sum(
-        map(functional.l1_loss, losses.activations(trunk, x, TAPS), losses.activations(trunk, y, TAPS), strict=True)
-    )
+def training_call(photos, make, batch, side, is_ours):
+    def learn(_=None):
+        optimiser.zero_grad()
+        functional.cross_entropy(net(x), labels).backward()
+        optimiser.step()
+
+    net, x, labels = make().train(), batch_of(photos, batch, side), torch.arange(batch) % 10
+    if is_ours:
+        net = vggnet.accelerate(net)
+    else:
+        x = x.to(**LAST)
+        for layer in net.architecture.trunk_layers:
+            getattr(net, layer.name).to(**LAST)
+    optimiser = torch.optim.SGD(net.parameters(), 1e-4, momentum=0.9)
+    learn()  # the second step is the first with momentum in memory
+    return learn
 
 
-def training_step(name, net, x):
-    def stepper(net, x):
-        optimiser, labels = torch.optim.SGD(net.train().parameters(), 1e-4, momentum=0.9), torch.arange(len(x)) % 10
-
-        def learn(_):
-            optimiser.zero_grad()
-            functional.cross_entropy(net(x), labels).backward()
-            optimiser.step()
-
-        learn(0)  # the second step is still slow, as it is the first with momentum in memory
-        return learn
-
-    last = copy.deepcopy(net)
-    for layer in net.architecture.trunk_layers:
-        getattr(last, layer.name).to(**LAST)
-    peers = {"PyTorch": stepper(copy.deepcopy(net), x), "PyTorch, channels last": stepper(last, x.to(**LAST))}
-    race(name, stepper(vggnet.accelerate(net), x), peers)
+def added_megabytes(make):
+    """For us and for the peer, the peak of making the call and running it, over what a new process's imports took."""
+    with ProcessPoolExecutor(2, get_context("spawn"), max_tasks_per_child=1) as fresh:
+        return list(fresh.map(partial(_added_megabytes, make), (True, False)))
 
 
-def added_megabytes(photos, loss, side, is_ours):
-    """The peak of making the loss and calling it, over what the imports took (Linux)."""
-
-    def megabytes(field):
+def _added_megabytes(make, is_ours):
+    def megabytes(field):  # Linux
         return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
-    (make, _, make_peer), (x, y) = LOSSES[loss], with_targets(photos, 1, side)
     Path("/proc/self/clear_refs").write_text("5")
     before = megabytes("VmRSS")
-    step(make(value_range=(0, 1)) if is_ours else make_peer(), x, y)
+    make(is_ours)()
     return megabytes("VmHWM") - before

@@ -1,8 +1,5 @@
 """Networks through `freeze`, beside the fastest of ncnn, OpenVINO, ONNX Runtime and PyTorch."""
 
-import statistics
-from itertools import product
-
 import torch
 from peers import losses, networks
 from peers.runtimes import Runtimes
@@ -12,34 +9,26 @@ from timing import LONG_SECONDS, heading, relative_error, row, seconds_of, take_
 import vggnet
 from vggnet.utils.threads import thread_count
 
-SUBJECTS = {
-    "vgg16": [(224, 224)],
-    "vgg11": [(224, 224)],
-    "vgg19_bn": [(224, 224)],
-    "repvgg_a0": [(224, 224)],
-    "trunk": [(32, 32), (64, 64), (333, 500), (1024, 1024), (2048, 2048)],
+CASES = {
+    "vgg19_bn": [((224, 224), 1, None)],
+    "repvgg_a0": [((224, 224), 1, None), ((224, 224), 16, None)],
+    "trunk": [((32, 32), 16, None), ((333, 500), 1, 1), ((1024, 1024), 1, None)],
 }
-MAX_PIXELS = 2048 * 2048
-"""In a batch. The peers' maps for 16 pictures of 1024 px would take over 8 GB."""
+"""Each network's sizes, batches and threads. The trunk is VGG-16's, and None stands for all the threads."""
 CONTENDER = 1.3
 """A peer whose heat takes this many times as long as the best one's stays out of the final."""
-FINAL_SECONDS, MAX_ROUNDS = 10, 15
+FINAL_SECONDS, MAX_ROUNDS = 3, 11
 
 
 def run(photos, work, wanted):
     heading("network", "size", "batch", "threads", "ms a photo", "fastest peer", "its ms", "ratio", "results apart")
-    ratios = []
-    for subject, sizes in SUBJECTS.items():
-        cases = product(sizes, (1, 16), sorted({1, thread_count(None)}, reverse=True))
-        cases = [(size, batch, threads) for size, batch, threads in cases if batch * size[0] * size[1] <= MAX_PIXELS]
-        if cases := [case for case in cases if wanted(f"{subject} {case[0][0]}x{case[0][1]} {case[1]} {case[2]}")]:
-            (work / subject).mkdir(exist_ok=True)
-            race = Race(subject, photos, work / subject)
-            found = [race.run(*case) for case in cases]
-            ratios += found * (subject != "vgg16")
-    if ratios:
-        mean = statistics.geometric_mean(ratios)
-        print(f"\nBut for vgg16, the ratios' geometric mean is {mean:.2f}, and the lowest is {min(ratios):.2f}.")
+    threads_before = torch.get_num_threads()
+    for subject in filter(wanted, CASES):
+        (work / subject).mkdir(exist_ok=True)
+        race = Race(subject, photos, work / subject)
+        for size, batch, threads in CASES[subject]:
+            race.run(size, batch, thread_count(threads))
+    torch.set_num_threads(threads_before)
 
 
 class Race:
@@ -73,7 +62,6 @@ class Race:
         apart, ratio = relative_error(results["vggnet"], torch.from_numpy(results[best])), seconds[best] / ours
         mine, theirs = (f"{1000 * own / batch:,.1f}" for own in (ours, seconds[best]))
         row(self.subject, "{}x{}".format(*size), batch, threads, mine, best, theirs, f"{ratio:.2f}", f"{apart:.0e}")
-        return ratio
 
 
 def heat(peer, x):

@@ -1,9 +1,7 @@
 """The back end for any device, on CPU tensors, beside `lpips`; and what a mask or each layer's term costs."""
 
 import os
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from multiprocessing import get_context
 from unittest.mock import patch
 
 import torch
@@ -11,23 +9,19 @@ from photos import with_targets
 from timing import heading, race, row, take_turns
 
 import vggnet
-from races.gradients import LOSSES, added_megabytes, step
+from races.gradients import LOSSES, added_megabytes, loss_call, step
 
 SIDE, ROUNDS = 768, 9
 STYLED = partial(vggnet.PerceptualLoss, "relu4_2", style=[f"relu{block}_1" for block in range(1, 6)])
 
 
 def run(photos, work, wanted):
-    make, peer, make_peer = LOSSES["LPIPS"]
     with patch.dict(os.environ, VGGNET_BACKEND="torch"):
-        heading("VGGNET_BACKEND=torch", "vggnet", "peer", "the peer's", "ratio")
-        if wanted(name := f"LPIPS, {SIDE} px, added MB"):
-            with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as fresh:
-                ours, theirs = fresh.map(partial(added_megabytes, photos, "LPIPS", SIDE), (True, False))
-            row(name, f"{ours:,.0f}", peer, f"{theirs:,.0f}", f"{theirs / ours:.2f}")
-        if wanted(name := f"LPIPS, {SIDE} px, seconds"):
-            x, y = with_targets(photos, 1, SIDE)
-            race(name, partial(step, make(value_range=(0, 1)), x, y), {peer: partial(step, make_peer(), x, y)})
+        heading("VGGNET_BACKEND=torch", "seconds", "lpips", "ratio", "added MB", "lpips")
+        if wanted(name := f"LPIPS, {SIDE} px"):
+            call = partial(loss_call, photos, "LPIPS", 1, SIDE)
+            times = race(call(is_ours=True), {"lpips": call(is_ours=False)}).times()
+            row(name, *times, *(f"{own:,.0f}" for own in added_megabytes(call)))
 
     heading("time over the plain loss's", "plain seconds", "`mask`", '`reduction="none"`', "`terms`")
     for name, make in ({name: make for name, (make, *_) in LOSSES.items()} | {"content and style": STYLED}).items():

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 import torchvision
 from peers import models
-from timing import heading, race, relative_error
+from timing import heading, race, relative_error, row
 
 import vggnet
 
@@ -17,21 +17,33 @@ MODELS = {
     "VAE decoder": (models.vae_decoder, (1, 4, 24, 24)),
     "ESRGAN": (models.esrgan, (1, 3, 64, 64)),
     "ResNet-18": (torchvision.models.resnet18, (8, 3, 224, 224)),
+    "ResNet-50": (torchvision.models.resnet50, (1, 3, 224, 224)),
+    "MobileNetV2": (torchvision.models.mobilenet_v2, (1, 3, 224, 224)),
 }
 
 
 def run(photos, work, wanted):
-    heading("model, and the error of its output or gradients", "seconds", "peer", "its seconds", "ratio")
-    for name, (make, shape) in MODELS.items():
-        for kind, speed_up, call in ("frozen", vggnet.freeze, infer), ("training step", vggnet.accelerate, learn):
-            if wanted(f"{name}, {kind}"):
-                torch.manual_seed(0)
-                net, x = make().train(call is learn), torch.randn(shape)
-                ours = partial(call, speed_up(copy.deepcopy(net)), x)
-                peers = {"PyTorch": partial(call, net, x)}
-                peers["PyTorch, channels last"] = partial(call, copy.deepcopy(net).to(**LAST), x.contiguous(**LAST))
-                error = relative_error(*(torch.cat([y.flatten() for y in one()]) for one in (ours, peers["PyTorch"])))
-                race(f"{name}, {kind}, {error:.0e}", ours, peers)
+    heading(
+        "model", "input", "`freeze`: ms", "ratio", "output's error", "training step: ms", "ratio", "gradients' error"
+    )
+    for name in filter(wanted, MODELS):
+        make, shape = MODELS[name]
+        frozen, training = cells(make, shape, vggnet.freeze, infer), cells(make, shape, vggnet.accelerate, learn)
+        row(name, "x".join(map(str, shape)), *frozen, *training)
+
+
+def cells(make, shape, speed_up, call):
+    torch.manual_seed(0)
+    net, x = make().train(call is learn), torch.randn(shape)
+    try:
+        ours = partial(call, speed_up(copy.deepcopy(net)), x)
+    except vggnet.VGGError:  # it has no layer for the engine
+        return "refused", "", ""
+    peers = {"PyTorch": partial(call, net, x)}
+    peers["PyTorch, channels last"] = partial(call, copy.deepcopy(net).to(**LAST), x.contiguous(**LAST))
+    error = relative_error(*(torch.cat([y.flatten() for y in one()]) for one in (ours, peers["PyTorch"])))
+    result = race(ours, peers)
+    return f"{1000 * result.ours:,.0f}", result.ratio, f"{error:.0e}"
 
 
 def outputs(net, x):

@@ -1,9 +1,8 @@
-"""VGG-16 in both precisions, beside each peer in float32, with its defaults and at its fastest, with their errors."""
+"""VGG-16 in both precisions, beside each peer in float32 and OpenVINO in lower precisions, with their errors."""
 
 import copy
 from functools import partial
 
-import numpy as np
 import torch
 from peers import losses, networks
 from peers.runtimes import Runtimes
@@ -13,9 +12,8 @@ from timing import heading, relative_error, row, take_turns
 import vggnet
 from vggnet.utils.threads import thread_count
 
-PHOTOS = 32
-"""That are timed and checked. As many others calibrate int8."""
-ROUNDS = {1: 21, 16: 5}
+PHOTOS, CALIBRATION_PHOTOS = 16, 32
+ROUNDS = {1: 11, PHOTOS: 3}
 OURS = {"vggnet": "float32", "vggnet, fast": "fast"}
 
 
@@ -25,22 +23,23 @@ def run(photos, work, wanted):
     (work / "vgg16").mkdir(exist_ok=True)
     net, threads = vggnet.load("vgg16").requires_grad_(False), thread_count(None)
     runtimes = Runtimes(networks.twin(net, "vgg16"), work / "vgg16")
-    x, others = batch_of(photos, 2 * PHOTOS, 224).split(PHOTOS)
-    exact, calibration = (
-        torch.cat(list(map(copy.deepcopy(net).double(), x.double().split(4)))),
-        losses.normalised(others),
-    )
+    calibration, x = batch_of(photos, CALIBRATION_PHOTOS + PHOTOS, 224).split(CALIBRATION_PHOTOS)
+    exact = torch.cat(list(map(copy.deepcopy(net).double(), x.double().split(4))))
+    calibration = losses.normalised(calibration).numpy()
+    ours = {name: vggnet.freeze(net, precision=precision) for name, precision in OURS.items()}
     times, errors = {}, {}
     for batch, rounds in ROUNDS.items():
         inputs, shape = x.split(batch), (batch, *x.shape[1:])
         normalised = [losses.normalised(one).numpy() for one in inputs]
-        rivals = {name: (vggnet.freeze(net, precision=precision), inputs) for name, precision in OURS.items()}
-        peers = dict(runtimes.each(shape, threads)) | dict(runtimes.with_defaults(shape, threads))
-        peers |= dict(runtimes.at_fastest(shape, threads, calibration.numpy()))
+        peers = dict(runtimes.each(shape, threads)) | dict(runtimes.in_lower_precision(shape, threads, calibration))
+        rivals = {name: (own, inputs) for name, own in ours.items()}
         rivals |= {name: (peer, normalised) for name, peer in peers.items()}
-        for name, (rival, batches) in rivals.items():  # which also warms them up
-            errors[name] = relative_error(torch.from_numpy(np.concatenate([rival(one) for one in batches])), exact)
-        times[batch] = take_turns({name: partial(on_batch, *rival) for name, rival in rivals.items()}, rounds)
+        if batch == PHOTOS:  # which also warms them up
+            errors = {
+                name: relative_error(torch.as_tensor(rival(one)), exact) for name, (rival, (one,)) in rivals.items()
+            }
+        calls = {name: partial(on_batch, *rival) for name, rival in rivals.items()}
+        times[batch] = take_turns(calls, rounds, warm=batch == PHOTOS)
     columns = (f"batch {batch}: {what}" for batch in ROUNDS for what in ("ms a photo", "over float32", "over fast"))
     heading("VGG-16", "error", *columns)
     for name, error in errors.items():

@@ -46,8 +46,8 @@ def run(photos, work, wanted):
     def timed(show, view, image, steps):
         return lambda _: show(view, image, steps=steps)
 
-    heading("call", "seconds", "peer", "its seconds", "ratio")
+    heading("call", "seconds", "on PyTorch's layers", "ratio")
     for view, image, steps in (("saliency", files[0], 8), ("units", None, 6), ("inversion", files[0], 20)):
         if wanted(name := f"show {view}, {steps} steps"):
             ours, theirs = (timed(show, view, image, steps) for show in (vggnet.show, on_pytorchs_layers))
-            race(name, ours, {"the same on PyTorch's layers": theirs})
+            row(name, *race(ours, {"PyTorch": theirs}).times())
