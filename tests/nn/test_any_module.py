@@ -162,6 +162,27 @@ def test_the_report_names_each_convolution(speed_up):
         speed_up({})
 
 
+def test_batch_norm_is_folded_into_a_layer_that_stays_unless_something_looks_between_them():
+    def norms_called(model):
+        with torch.profiler.profile() as profile:
+            model(x)
+        return [event.name for event in profile.events()].count("aten::batch_norm")
+
+    depthwise = torchvision.ops.Conv2dNormActivation(16, 16, groups=16)
+    net = roughen(nn.Sequential(nn.Conv2d(3, 16, 3), nn.GELU(), depthwise)).eval()
+    fast, x, seen = vggnet.freeze(net), torch.randn(2, 3, 9, 9), []
+    assert norms_called(fast) == 0 and list(fast.state_dict()) == [f"2.{key}" for key in depthwise.state_dict()]
+    check_same(pickle.loads(pickle.dumps(fast)), net, x)
+    assert relative_error(torch.compile(fast, fullgraph=True, backend="eager")(x), net(x)) < 1e-4
+    assert relative_error(copy.deepcopy(fast).double()(x.double()), net(x)) < 1e-4
+    with fast[2][0].register_forward_hook(lambda *call: seen.append(call[2])):
+        check_same(fast, net, x)
+    assert relative_error(seen[0], depthwise[0](net[:2](x))) < 1e-4
+    assert norms_called(copy.deepcopy(fast).train()) == norms_called(copy.deepcopy(fast).requires_grad_()) == 1
+    fast[2][1] = net[2][1] = nn.BatchNorm2d(16).eval().requires_grad_(False)
+    check_same(fast, net, x)
+
+
 def test_a_frozen_layers_settings_cannot_change():
     features = vggnet.freeze(narrow_vgg().features)
     for layer, setting in (features[4], "ceil_mode"), (features[0], "padding"), (features[0], "weight"):

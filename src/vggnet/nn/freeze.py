@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, cast, overload
 
@@ -15,7 +15,7 @@ from vggnet.architecture.geometry import smallest_input
 from vggnet.engine.backend import PRECISIONS
 from vggnet.engine.plan import group
 from vggnet.errors import VGGError, check_choice
-from vggnet.nn import compat, foreign
+from vggnet.nn import compat, folding, foreign
 from vggnet.nn.accelerate import Accelerated, AcceleratedConv2d, AcceleratedSequential
 from vggnet.nn.convert import as_array, check_module, match_conv, match_layer, must_be_called, one_line
 from vggnet.nn.frozen import Frozen, check_freezable
@@ -150,15 +150,29 @@ STACKS: dict[type[nn.Module], type[nn.Module]] = {
 
 
 def _run_modules(modules: Sequence[nn.Module], x: Tensor) -> Tensor:
-    needed = [module for module in modules if type(module) is not nn.Identity or must_be_called(module)]
-    for first, *rest in group(needed, _continues_chain):
-        x = first.run_layers(1 + len(rest), x) if rest and isinstance(first, FrozenLayer) else first(x)
+    for first, *rest in group(_layers_in(modules), _continues_chain):
+        if not rest:
+            x = first(x)
+        else:
+            x = first.run_layers(1 + len(rest), x) if isinstance(first, FrozenLayer) else folding.convolve(first, x)
     return x
+
+
+def _layers_in(modules: Iterable[nn.Module]) -> Iterator[nn.Module]:
+    """Yield the modules that must run, with the layers of a nested stack in its place."""
+    for module in modules:
+        is_stack = type(module).forward in (nn.Sequential.forward, FrozenSequential.forward)
+        if not (is_stack or type(module) is nn.Identity) or must_be_called(module):
+            yield module
+        elif is_stack:
+            yield from _layers_in(cast(nn.Sequential, module))
 
 
 def _continues_chain(before: Sequence[nn.Module], module: nn.Module) -> bool:
     first = before[0]
-    if not isinstance(first, FrozenLayer) or must_be_called(first) or must_be_called(module):
+    if not isinstance(first, FrozenLayer):
+        return len(before) == 1 and folding.is_folded(first, module)
+    if must_be_called(first) or must_be_called(module):
         return False
     index, layers = first.index + len(before), first.chain.architecture.layers
     if isinstance(module, FrozenLayer):
@@ -195,13 +209,14 @@ def _freeze_foreign(net: nn.Module, precision: str) -> nn.Module:
 
     report = foreign.report_on(net, "freeze", why_left, takes_other_layers=bool(on_engine))
     frozen = compat.copy_replacing(net, replacements)
+    folded = folding.fold_norms(frozen)
     for name, original in net.named_modules():
         module = frozen.get_submodule(name)
-        if not any(part in on_engine or foreign.may_call_conv2d(part) for part in original.modules()):
-            continue  # which then runs exactly as before
+        uses_engine = any(part in on_engine or foreign.may_call_conv2d(part) for part in original.modules())
         if stack := STACKS.get(type(module)):
-            compat.set_class(module, stack)
-        elif original not in replacements and foreign.has_own_code(module):
+            if uses_engine or not folded.isdisjoint(module.modules()):
+                compat.set_class(module, stack)
+        elif uses_engine and original not in replacements and foreign.has_own_code(module):
             foreign.watch_calls(module)
     vars(frozen)["engine_report"] = report
     return frozen.requires_grad_(False).eval()

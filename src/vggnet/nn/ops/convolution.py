@@ -1,6 +1,5 @@
 """PyTorch's `conv2d`, on the engine's training operator wherever that fits."""
 
-from collections.abc import Sequence
 from typing import cast
 
 import torch
@@ -11,7 +10,7 @@ from vggnet.nn.ops import training
 from vggnet.nn.ops.backends import runs_on_engine
 from vggnet.nn.ops.layout import channels_last
 
-type PerAxis = int | Sequence[int]
+type PerAxis = int | tuple[int, ...] | list[int]
 
 
 def conv2d(
@@ -24,13 +23,16 @@ def conv2d(
     groups: int = 1,
 ) -> Tensor:
     """Return what `functional.conv2d` does, stored channels last. Any wrong shape is PyTorch's to refuse."""
+    kernel, step = weight.shape[2:], _one_number(stride) or 0
     spacing = _one_number(dilation)
     border = {"valid": 0, "same": spacing}.get(padding) if isinstance(padding, str) else _one_number(padding)
-    is_plain = _one_number(stride) == groups == 1 and (bias is None or bias.shape == weight.shape[:1])
+    is_plain = kernel == (3, 3) and step == groups == 1 and (bias is None or bias.shape == weight.shape[:1])
     if is_plain and spacing and border is not None and fits(input, weight, border, spacing):
         return convolve(input, weight, bias, border, spacing)
-    if is_cpu_batch(input):  # so that the layers after it get the engine's layout, in which they are quicker too
-        if weight.shape[2:] == (1, 1) and border == 0 and (step := _one_number(stride) or 0) > 1:  # as in PointConv2d
+    skips_pixels = kernel == (1, 1) and border == 0 and step > 1  # as in PointConv2d
+    # The layers after it get the engine's layout, in which they are quicker too.
+    if (skips_pixels or not input.is_contiguous(memory_format=torch.channels_last)) and is_cpu_batch(input):
+        if skips_pixels:
             input, stride = input[..., ::step, ::step], 1
         input = input.contiguous(memory_format=torch.channels_last)
     return functional.conv2d(input, weight, bias, stride, padding, dilation, groups)
@@ -73,5 +75,5 @@ def convolve(
 
 
 def _one_number(setting: PerAxis) -> int | None:
-    numbers = set(setting) if isinstance(setting, Sequence) else {setting}
+    numbers = set(setting) if isinstance(setting, tuple | list) else {setting}
     return numbers.pop() if len(numbers) == 1 else None

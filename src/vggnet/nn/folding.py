@@ -1,0 +1,53 @@
+"""Folds batch norm into the convolutions that `freeze` leaves to PyTorch, which spares a pass over each of their maps.
+
+Both layers stay as they are, so either can still be called alone or take a hook. The folded weights lie beside them.
+"""
+
+from contextlib import nullcontext
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import fuse_conv_bn_weights
+
+from vggnet.nn import compat
+from vggnet.nn.convert import match_layer, must_be_called
+from vggnet.nn.foreign import ModelCall
+from vggnet.nn.ops import convolution
+
+
+@torch.no_grad()
+def fold_norms(model: nn.Module) -> set[nn.Module]:
+    """Give folded weights to each plain convolution that batch norm follows in a Sequential, and return those."""
+    folded: set[nn.Module] = set()
+    for stack in model.modules():
+        for conv, norm in pairwise(stack) if isinstance(stack, nn.Sequential) else ():
+            is_plain = type(conv) is nn.Conv2d and conv.padding_mode == "zeros"
+            if is_plain and type(norm) is nn.BatchNorm2d and match_layer(norm):
+                _fold(conv, norm)
+                folded.add(conv)
+    return folded
+
+
+def _fold(conv: Any, norm: Any) -> None:
+    statistics = norm.running_mean, norm.running_var, norm.eps
+    weight, bias = fuse_conv_bn_weights(conv.weight, conv.bias, *statistics, norm.weight, norm.bias)
+    conv.register_buffer("folded_weight", weight.detach(), persistent=False)
+    conv.register_buffer("folded_bias", bias.detach(), persistent=False)
+    vars(conv)["folded_norm"] = norm  # which must not become its child
+
+
+def is_folded(conv: nn.Module, norm: nn.Module) -> bool:
+    """Return whether `convolve` gives what these two modules would. It does not once their owner trains them again."""
+    if vars(conv).get("folded_norm") is not norm or norm.training or must_be_called(conv) or must_be_called(norm):
+        return False
+    return not (conv.weight.requires_grad or norm.weight.requires_grad)
+
+
+def convolve(conv: Any, x: Tensor) -> Tensor:
+    """Return the output of a convolution's batch norm."""
+    is_plain = ModelCall.current() and type(x) is Tensor
+    with compat.without_function_modes() if is_plain else nullcontext():  # the model's call has nothing to add
+        window = conv.stride, conv.padding, conv.dilation, conv.groups
+        return convolution.conv2d(x, conv.folded_weight, conv.folded_bias, *window)
