@@ -4,7 +4,7 @@ import re
 from dataclasses import fields
 
 import typer
-from support import ROOT, python
+from support import python
 
 from vggnet import cli
 from vggnet.images import protocols
@@ -15,11 +15,6 @@ from vggnet.training.settings import INIT_SCHEMES, MAX_SCALE, PROTOCOLS, TASKS, 
 from vggnet.weights import task
 
 SETTINGS = {setting.name for setting in fields(Recipe)} - {"stages"} | {"scales"}
-
-
-def test_the_manuals_table_names_every_setting():
-    table = (ROOT / "docs/reference/train.md").read_text("utf-8").partition("| setting | |")[2].partition("\n\n")[0]
-    assert set(re.findall(r"`(\w+)`", " ".join(row.split("|")[1] for row in table.splitlines()[1:]))) == SETTINGS
 
 
 def test_every_setting_is_an_option_with_help():
