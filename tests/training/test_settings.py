@@ -11,8 +11,7 @@ from vggnet.images import protocols
 from vggnet.nn.init import SCHEMES
 from vggnet.training import allocator
 from vggnet.training.recipes import RecipeOverrides
-from vggnet.training.settings import INIT_SCHEMES, MAX_SCALE, PROTOCOLS, TASKS, Recipe
-from vggnet.weights import task
+from vggnet.training.settings import INIT_SCHEMES, PROTOCOLS, Recipe
 
 SETTINGS = {setting.name for setting in fields(Recipe)} - {"stages"} | {"scales"}
 
@@ -44,8 +43,7 @@ def test_options_reach_the_recipe_with_their_types(command, monkeypatch):
 
 
 def test_the_choices_are_those_of_the_modules_that_act_on_them():
-    assert protocols.MAX_SCALE == MAX_SCALE
-    assert (tuple(SCHEMES), tuple(protocols.METHODS), task.TASKS) == (INIT_SCHEMES, PROTOCOLS, TASKS)
+    assert (tuple(SCHEMES), tuple(protocols.METHODS)) == (INIT_SCHEMES, PROTOCOLS)
 
 
 def test_the_commands_help_imports_nothing_heavy():

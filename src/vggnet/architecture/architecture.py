@@ -34,6 +34,8 @@ MAX_LAYERS = 2000
 FUSED = "_fused"
 OPTIONAL_KEYS = "image_width", "in_channels", "regression"
 """The fields that an architecture's data may leave out."""
+TASKS = "classify", "multi-label", "regress"
+"""What a head's scores can stand for."""
 REGRESSIONS = {"none": (0, 0), "single-class": (4, 0), "per-class": (0, 4)}
 """Appendix A's box outputs: how many all classes share, and how many each class has."""
 

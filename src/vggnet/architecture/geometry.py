@@ -5,6 +5,9 @@ from typing import NamedTuple
 
 from vggnet.architecture.layers import GlobalPool, Layer, Shape, Window
 
+MAX_SCALE = 2048
+"""The largest shorter side that an image can be resized to."""
+
 
 class ReceptiveField(NamedTuple):
     """The input pixels that a map's position sees, along either axis. An oblong kernel counts as its longer side."""

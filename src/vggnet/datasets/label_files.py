@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 
+from vggnet.architecture.architecture import TASKS
 from vggnet.datasets.annotations import build_dataset
 from vggnet.datasets.dataset import Dataset
 from vggnet.datasets.folders import data_files, read_bytes
@@ -14,7 +15,6 @@ from vggnet.datasets.records import Reading, read_all
 from vggnet.datasets.split_rules import last_split, listed_splits, mentioned_split
 from vggnet.errors import VGGError, check_choice
 from vggnet.utils.text import count_and_examples
-from vggnet.weights.task import TASKS
 
 ROBOFLOW_TABLE = "_classes.csv"
 

@@ -8,6 +8,7 @@ from itertools import product
 import numpy as np
 from numpy.typing import NDArray
 
+from vggnet.architecture.geometry import MAX_SCALE
 from vggnet.errors import PictureError, VGGError
 from vggnet.images.boxes import Frame, Size
 from vggnet.images.depth import PixelRange, checked_range
@@ -18,7 +19,6 @@ Pixels = NDArray[np.uint8]
 Method = Callable[[Size, int], list[Frame]]
 """Returns the views, from a rescaled image's size and the network's training size."""
 
-MAX_SCALE = 2048
 MAX_DENSE_PIXELS = 16_000_000
 """VGG-16 needs about 6 GB for an image of this size."""
 MAX_DENSE_ASPECT = 50

@@ -11,7 +11,8 @@ from itertools import zip_longest
 from math import inf
 from typing import Any
 
-from vggnet.architecture.architecture import REGRESSIONS
+from vggnet.architecture.architecture import REGRESSIONS, TASKS
+from vggnet.architecture.geometry import MAX_SCALE
 from vggnet.architecture.layers import require_whole
 from vggnet.errors import VGGError
 
@@ -20,9 +21,7 @@ type Check = Callable[[str, Any], None]
 
 INIT_SCHEMES = "he", "glorot", "paper", "identity"
 PROTOCOLS = "center", "ten-crop", "dense", "multi-crop", "dense+multi-crop"
-MAX_SCALE = 2048
-TASKS = "classify", "multi-label", "regress"
-"""These four repeat `nn.init`, `images.protocols` and `weights.task`, which are too slow to import here."""
+"""These two repeat `nn.init` and `images.protocols`, which are too slow to import here."""
 TUNE_HELP = "The layers to train: all, last-two-blocks, last-block, head, output, or all from one such as conv4_1 on."
 
 

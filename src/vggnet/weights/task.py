@@ -8,9 +8,9 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from vggnet.architecture.architecture import TASKS
 from vggnet.errors import VGGError, check_choice
 
-TASKS = "classify", "multi-label", "regress"
 DEFAULT_THRESHOLD = 0.5
 """That of a multi-label model's label, if it has none of its own."""
 

@@ -11,10 +11,10 @@ from inspect import signature
 from itertools import islice
 from typing import Any
 
+from vggnet.architecture.geometry import MAX_SCALE
 from vggnet.datasets.labels import Classes
 from vggnet.errors import PictureError, VGGError, check_choice, check_whole
 from vggnet.images import Picture, PixelRange, checked_range, is_single
-from vggnet.images.protocols import MAX_SCALE
 from vggnet.tasks.members import AnyModel, open_source
 from vggnet.tasks.show.result import Shown
 from vggnet.tasks.show.subject import Subject
