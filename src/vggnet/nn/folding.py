@@ -23,11 +23,16 @@ def fold_norms(model: nn.Module) -> set[nn.Module]:
     folded: set[nn.Module] = set()
     for stack in model.modules():
         for conv, norm in pairwise(stack) if isinstance(stack, nn.Sequential) else ():
-            is_plain = type(conv) is nn.Conv2d and conv.padding_mode == "zeros"
-            if is_plain and type(norm) is nn.BatchNorm2d and match_layer(norm):
+            if _can_fold(conv, norm):
                 _fold(conv, norm)
                 folded.add(conv)
     return folded
+
+
+def _can_fold(conv: nn.Module, norm: nn.Module) -> bool:
+    if type(conv) is not nn.Conv2d or type(norm) is not nn.BatchNorm2d or not match_layer(norm):
+        return False
+    return conv.padding_mode == "zeros" and conv.out_channels == norm.num_features
 
 
 def _fold(conv: Any, norm: Any) -> None:
