@@ -184,6 +184,23 @@ def test_a_call_that_fails_does_not_spoil_the_next(speed_up, failure):
     assert ModelCall.current() is None and fast.encoder(x).is_contiguous()
 
 
+@pytest.mark.parametrize("speed_up", BOTH)
+def test_ctrl_c_within_a_model_leaves_all_other_code_alone(speed_up):
+    net, x = MODELS["unet"]().eval(), torch.randn(1, 3, 32, 32, requires_grad=True)
+    fast, other = speed_up(net), speed_up(copy.deepcopy(net))
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with fast.out.register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        fast(x)
+    y = functional.conv2d(x, torch.ones(8, 3, 3, 3), padding=1)
+    assert y.is_contiguous() and y.grad_fn.name() == "ConvolutionBackward0"
+    with pytest.raises(RuntimeError, match="view size"):
+        y.transpose(1, 2).view(-1)
+    assert other(x).is_contiguous() and not torch.overrides.has_torch_function([x])
+
+
 class WritesThroughAView(nn.Sequential):
     def forward(self, x):
         x = self[0](x) * 2

@@ -28,6 +28,11 @@ def test_hooks_of_every_kind_are_seen(kind):
     assert not compat.has_global_hooks()
 
 
+def test_the_innermost_function_mode_is_known():
+    with torch.overrides.BaseTorchFunctionMode() as outer, torch.overrides.BaseTorchFunctionMode() as inner:
+        assert (compat.is_innermost(outer), compat.is_innermost(inner)) == (False, True)
+
+
 def test_a_child_that_is_used_twice_has_two_slots():
     relu = nn.ReLU()
     assert compat.child_slots(nn.Sequential(relu, relu)) == {"0": relu, "1": relu}

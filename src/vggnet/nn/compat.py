@@ -30,6 +30,11 @@ def without_function_modes() -> AbstractContextManager[object]:
     return manager
 
 
+def is_innermost(mode: torch.overrides.TorchFunctionMode) -> bool:
+    """Return whether this is the function mode that leaving one would end."""
+    return torch.overrides._get_current_function_mode() is mode
+
+
 def has_own_hooks(module: nn.Module) -> bool:
     """Return whether a module has hooks, other than those that vggnet has added."""
     tables = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks

@@ -4,9 +4,11 @@ The engine stores maps channels last, and PyTorch's layers keep that layout and 
 for as long as one call of the model lasts, and only its results go back to the layout of its input.
 """
 
+import sys
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 import torch
@@ -75,31 +77,46 @@ class ModelCall(TorchFunctionMode):
 
     _current = threading.local()
 
-    def __init__(self, module: nn.Module, arguments: object) -> None:
+    def __init__(self, module: nn.Module, arguments: object, caller: FrameType) -> None:
         super().__init__()
-        self.module, self._inputs = module, compat.tensors_in(arguments)
+        self.module, self._inputs, self._caller = module, compat.tensors_in(arguments), caller
 
     @classmethod
     def current(cls) -> ModelCall | None:
+        return call if (call := cls._latest()) and call._is_running() else None
+
+    @classmethod
+    def _latest(cls) -> ModelCall | None:
         return None if torch.compiler.is_compiling() else getattr(cls._current, "call", None)
+
+    def _is_running(self) -> bool:
+        """Return whether the call is still on the stack. Ctrl-C ends one without `end`, as it skips forward hooks."""
+        frame: FrameType | None = sys._getframe()
+        while frame and frame is not self._caller:
+            frame = frame.f_back
+        return frame is not None
+
+    def _leave(self) -> None:
+        self._current.call = None
+        if compat.is_innermost(self):  # or else this would end a mode that was entered after the interruption
+            self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
 
     @classmethod
     def begin(cls, module: nn.Module, *arguments: object) -> None:
         """Start a call, unless one is under way. This is a forward pre-hook."""
-        if is_tracing():
+        if is_tracing() or cls.current():
             return
-        if (call := cls.current()) and call.module is module:  # left by Ctrl-C, which skips every forward hook
-            cls.end(module, None, None)
-        if not cls.current() and all(x.is_cpu for x in compat.tensors_in(arguments)):
-            cls._current.call = cls(module, arguments).__enter__()  # type: ignore[no-untyped-call]
+        if interrupted := cls._latest():
+            interrupted._leave()
+        if all(x.is_cpu for x in compat.tensors_in(arguments)):
+            cls._current.call = cls(module, arguments, sys._getframe(1)).__enter__()  # type: ignore[no-untyped-call]
 
     @classmethod
     def end(cls, module: nn.Module, arguments: object, output: Any) -> Any:
         """Finish the call if this module began it, and return the output in the input's layout, as a forward hook."""
-        if not (call := cls.current()) or call.module is not module:
+        if not (call := cls._latest()) or call.module is not module:
             return output
-        cls._current.call = None
-        call.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+        call._leave()
         return compat.map_tensors(call._restored, output)
 
     def _restored(self, y: Tensor) -> Tensor:
@@ -109,12 +126,14 @@ class ModelCall(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is functional.conv2d:
+        if func is functional.conv2d and self._is_running():
             return convolution.conv2d(*args, **kwargs)
         if func in (Tensor.view, Tensor.view_as) and args[0].ndim > 2 and not args[0].is_contiguous():
             try:
                 return func(*args, **kwargs)
             except RuntimeError:  # it would have worked in PyTorch's own layout
+                if not self._is_running():
+                    raise
                 return func(compat.made_contiguous(args[0]), *args[1:], **kwargs)
         return func(*args, **kwargs)
 
