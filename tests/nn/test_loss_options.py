@@ -255,6 +255,19 @@ def test_a_target_may_be_brighter_than_white(net, photos):
         assert make_loss(net, check_range=False)(x, bytes_) > 0
 
 
+def test_a_normalised_target_is_refused_even_if_it_has_nothing_dark(net, photos):
+    x, y = photos
+    y = (y - y.min()) / (y.max() - y.min())
+    mean, std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
+    snow, fog, resized = (200 + 55 * y).round(), (130 + 40 * y).round(), 105 + 150 * y
+    for levels in (snow, fog, resized):
+        with pytest.raises(vggnet.VGGError, match="already normalised"):
+            make_loss(net)(x, (levels / 255 - mean) / std)
+    for target in (snow / 255, 2 * y, torch.zeros_like(y), torch.ones_like(y)):
+        expected = sum(formula(net, "l1", x, target).values()).mean()
+        assert relative_error(make_loss(net)(x, target), expected) < 1e-5
+
+
 @pytest.mark.parametrize("value_range", [(0, 1), (-1, 1)])
 def test_recipes_that_never_normalised(photos, value_range):
     trunk, (low, high) = peers.features()[:7], value_range

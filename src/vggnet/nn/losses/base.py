@@ -253,6 +253,11 @@ def _slices(x: Tensor) -> Tensor:
 def _check_range(x: Tensor, value_range: tuple[float, float]) -> None:
     """Refuse a target that seems to have another range. It may have highlights brighter than white, as HDR does."""
     black, white = value_range
+    if not x.is_meta and _is_normalised(x, value_range):
+        raise VGGError(
+            f"the loss takes RGB in [{black:g}, {white:g}], but the target looks already normalised: leave that step "
+            "out, since the loss does it. If its values are right, pass check_range=False"
+        )
     if not x.is_meta and x.min() >= black - (white - black) / 2:
         is_too_bright = at_least_float32(x).mean() > black + MAX_MEAN_BRIGHTNESS * (white - black)
         if not (is_too_bright or torch.equal(x, x.round())):  # whole numbers are a dark picture's bytes
@@ -261,6 +266,22 @@ def _check_range(x: Tensor, value_range: tuple[float, float]) -> None:
         check_range(x, value_range)
     except VGGError as error:
         raise VGGError(f"{error}. If they are right, pass check_range=False") from None
+
+
+def _is_normalised(x: Tensor, value_range: tuple[float, float]) -> bool:
+    """Return whether images bear the marks of ImageNet's normalisation, which can leave a bright one within range."""
+    imagenet = Convention()
+    if x.shape[1] != len(imagenet.mean):
+        return False
+    x = at_least_float32(x)
+    mean, std = (on_device_of(x, values)[:, None, None] for values in (imagenet.mean, imagenet.std))
+    levels = 255 * (x * std + mean)
+    if levels.min() < -1 or levels.max() > 256:
+        return False
+    black, white = value_range
+    span = white - black
+    overshoots_both_ends = x.min() < black - span / 10 and x.max() > white + span / 2  # HDR overshoots only white
+    return bool(overshoots_both_ends or (levels - levels.round()).abs().max() < 0.001)  # or it gives back bytes
 
 
 def _size(x: Tensor) -> str:
