@@ -93,6 +93,22 @@ def test_identical_images_on_both_sides_are_named(data, tmp_path):
     assert any("identical" in line and "train/red/0.png = val/red/again.bmp" in line for line in lines)
 
 
+@pytest.mark.parametrize("by_table", [False, True])
+def test_a_test_image_with_a_copy_in_training_is_named(data, tmp_path, by_table):
+    folder, lines = shutil.copytree(data, tmp_path / "data"), []
+    (folder / "test/red").mkdir(parents=True, exist_ok=True)
+    Image.open(folder / "train/red/0.png").save(folder / "test/red/again.bmp")
+    (folder / "test/red/broken.png").write_bytes(b"not an image")
+    table = tmp_path / "labels.csv"
+    rows = (f"{path.relative_to(folder).as_posix()},{path.parent.name}" for path in folder.glob("*/*/*"))
+    table.write_text("\n".join(["file,label", *rows]))
+    labels = table if by_table else None
+    result = vggnet.train(folder, tmp_path / "run", "modern", labels=labels, say=lines.append, **QUICK)
+    assert result.copies == [[folder / "test/red/again.bmp", folder / "train/red/0.png"]] and not result.unreadable
+    (note,) = (line for line in lines if "identical" in line)
+    assert "testing" in note and "test/red/again.bmp = train/red/0.png" in note
+
+
 def test_a_held_out_image_has_no_copy_in_training(data, tmp_path):
     folder = shutil.copytree(data / "train", tmp_path / "data")
     for path in sorted(folder.glob("*/[0-4].png")):

@@ -24,10 +24,11 @@ class Parts(NamedTuple):
     val: list[Example]
     notes: list[str]
     """Lines for the user, on all that is left out."""
+    test: list[Path]
 
 
 def training_parts(folder: Path, *, as_classes: bool = False) -> Parts:
-    """Return the training and validation images of class folders. Test images are only counted.
+    """Return the training and validation images of class folders. Test images are only listed.
 
     `as_classes` is the user's word that doubtful folders, such as `null`, are classes.
     """
@@ -64,18 +65,18 @@ def training_parts(folder: Path, *, as_classes: bool = False) -> Parts:
         val += [Example(path, classes[indices[label]]) for path, label in val_set.examples]
 
     unsplit = outside(folder, folders.values()) if folders else []
-    test_count = sum(1 for _ in images_below(folders["test"])) if "test" in folders else 0
+    test = sorted(images_below(folders["test"])) if "test" in folders else []
     if dataset.is_split:
         unsplit += [path for path, _ in dataset.of_split(None)]
-        test_count += len(dataset.of_split("test"))
+        test += [path for path, _ in dataset.of_split("test")]
     notes = [
         *dataset.notes,
         *_subfolder_notes(train),
         *left_out("being neither a class folder nor an image in one", relative_names(folder, strays)),
         *left_out("being in no split", relative_names(folder, unsplit)),
-        *left_for_testing(test_count),
+        *left_for_testing(len(test)),
     ]
-    return Parts(train, val, notes)
+    return Parts(train, val, notes, test)
 
 
 def _subfolder_notes(examples: list[Example]) -> list[str]:

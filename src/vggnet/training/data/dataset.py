@@ -50,14 +50,16 @@ class TrainingData:
     """Every example's flags or numbers, by their names, unless the task is `classify`."""
     groups: Mapping[Path, str] = field(default_factory=dict)
     """The examples of a group are never on both sides of a split."""
+    test: Sequence[Path] = ()
+    """The images that are left for testing. They are read only to find copies of the training images."""
 
     @classmethod
     def find(cls, folder: Path, labels: Path | None, recipe: Recipe) -> Self:
         """List the examples in class folders or in `labels`."""
         needs_file = recipe.localises or not recipe.predicts_classes or recipe.label_column or recipe.group_column
         if not (labels or needs_file):
-            train, val, notes = datasets.training_parts(folder, as_classes=recipe.labels_are_classes)
-            return cls(folder, sorted({example.label for example in train}), train, val, notes)
+            train, val, notes, test = datasets.training_parts(folder, as_classes=recipe.labels_are_classes)
+            return cls(folder, sorted({example.label for example in train}), train, val, notes, test=test)
         source = labels or folder
         dataset = datasets.from_labels(
             folder, source, task=recipe.task, label_column=recipe.label_column, group_column=recipe.group_column
@@ -101,7 +103,7 @@ class TrainingData:
             *left_for_testing(len(test)),
         ]
         _check_groups(dataset.groups, train, [*(example.path for example in val), *test], source)
-        return replace(data, classes=classes, notes=notes, groups=dataset.groups)
+        return replace(data, classes=classes, notes=notes, groups=dataset.groups, test=sorted(test))
 
     # Targets
 
@@ -196,7 +198,8 @@ class TrainingData:
     def with_validation(self, recipe: Recipe) -> Self:
         """Return the data with images held out if it has no validation set. With folds, that set is left alone."""
         if recipe.folds:
-            return replace(self, val=[], notes=[*self.notes, *left_for_testing(len(self.val))])
+            test = [*self.test, *(path for path, _ in self.val)]
+            return replace(self, val=[], test=test, notes=[*self.notes, *left_for_testing(len(self.val))])
         if self.val or not recipe.holdout:
             return self
         if self.task == "classify" and not self.groups:
@@ -224,8 +227,17 @@ class TrainingData:
     def with_copies(self, copies: Sequence[Sequence[str]]) -> tuple[Self, list[str]]:
         """Return the data with each set of identical images in one group, and notes on those that a split divides.
 
-        A held-out image with a copy in training is trained on too. The user's own validation set stays as it is.
+        A held-out image with a copy in training is trained on too. The user's own splits stay as they are.
         """
+        tested = set(map(self.relative_name, self.test))
+        untested = ([name for name in names if name not in tested] for names in copies)
+        data, notes = self._with_copies_grouped([names for names in untested if len(names) > 1])
+        trained = {self.relative_name(path) for path, _ in data.train} if copies else set()
+        if divided := [names for names in copies if trained.intersection(names) and tested.intersection(names)]:
+            notes.append(f"identical images in both training and testing, which flatters the test: {_named(divided)}")
+        return data, notes
+
+    def _with_copies_grouped(self, copies: Sequence[Sequence[str]]) -> tuple[Self, list[str]]:
         if not copies:
             return self, []
         trained, validated = ({self.relative_name(path) for path, _ in part} for part in (self.train, self.val))
@@ -234,7 +246,7 @@ class TrainingData:
         divided = [names for names in copies if trained.intersection(names) and validated.intersection(names)]
         if not divided:
             return data, []
-        named = count_and_examples([" = ".join(names) for names in divided], MAX_NAMED)
+        named = _named(divided)
         if not self.held_out:
             return data, [f"identical images in both training and validation, which flatters the result: {named}"]
         used = set(map(data._group, self.train))
@@ -290,6 +302,10 @@ def describe_outputs(task: str, count: int) -> str:
         task, ("number", "numbers")
     )
     return f"{count:,} {one if count == 1 else several}"
+
+
+def _named(copies: Sequence[Sequence[str]]) -> str:
+    return count_and_examples([" = ".join(names) for names in copies], MAX_NAMED)
 
 
 def _check_groups(groups: Mapping[Path, str], train: list[Example], others: list[Path], source: Path | str) -> None:

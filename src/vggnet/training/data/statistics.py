@@ -5,13 +5,13 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import batched, chain
+from pathlib import Path
 from statistics import median_low
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from vggnet.datasets import Example
 from vggnet.errors import PictureError
 from vggnet.images import UnknownRangeError
 from vggnet.images.protocols import MAX_DENSE_ASPECT, Pixels
@@ -58,19 +58,24 @@ class ImageSample(NamedTuple):
 
 def measure_dataset(data: TrainingData, reader: ImageReader, group: ProcessGroup, progress: Progress) -> DatasetStats:
     """Decode every image, with a share for each process. Sums are whole numbers, so their order changes nothing."""
-    examples = group.shard(data.train + data.val)
-    train_count = len(group.shard(data.train))
-    parts = batched(examples, READ_BATCH, strict=False)
+    used = [example.path for example in data.train + data.val]
+    paths = group.shard([*used, *data.test])
+    train_count, used_count = len(group.shard(data.train)), len(group.shard(used))
+    parts = batched(paths, READ_BATCH, strict=False)
     samples = chain.from_iterable(reader.map(partial(_sample_image, data, reader), part) for part in parts)
     unreadable, digests = {}, {}
     sides = Counter[int]()
     moments = np.zeros((4, 4))
     range_error = None
     try:
-        for index, sample in enumerate(progress(samples, total=len(examples), unit=" images")):
-            name = data.relative_name(examples[index].path)
-            if isinstance(sample, str):
-                unreadable[name] = sample
+        for index, sample in enumerate(progress(samples, total=len(paths), unit=" images")):
+            name = data.relative_name(paths[index])
+            if not isinstance(sample, ImageSample):
+                if index >= used_count:  # a test image's fault is for `evaluate` to report
+                    continue
+                if isinstance(sample, UnknownRangeError):  # the image is sound, so leaving it out would lose data
+                    raise UnknownRangeError(f"{paths[index]}: {sample}")
+                unreadable[name] = str(sample)
                 continue
             digests[name] = sample.digest
             if index < train_count:
@@ -99,15 +104,13 @@ def _copies(shares: list[dict[str, bytes]]) -> list[list[str]]:
     return [same for same in names.values() if len(same) > 1]
 
 
-def _sample_image(data: TrainingData, reader: ImageReader, example: Example) -> ImageSample | str:
+def _sample_image(data: TrainingData, reader: ImageReader, path: Path) -> ImageSample | PictureError | str:
     """Return a sample of the image, or the reason why it cannot be trained on."""
     try:
-        pixels, (width, height) = reader.read(example.path)
-    except UnknownRangeError as error:  # the image is sound, so leaving it out would lose data
-        raise UnknownRangeError(f"{example.path}: {error}") from None
+        pixels, (width, height) = reader.read(path)
     except PictureError as error:
-        return str(error)
-    if example.path in data.annotations and (flaw := data.annotations[example.path].flaw((width, height))):
+        return error
+    if path in data.annotations and (flaw := data.annotations[path].flaw((width, height))):
         return flaw
     if max(height, width) > MAX_DENSE_ASPECT * min(height, width):
         return f"too thin to train on: one side is more than {MAX_DENSE_ASPECT} times the other"
