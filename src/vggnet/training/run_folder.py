@@ -8,11 +8,9 @@ from filelock import FileLock, Timeout
 
 from vggnet.datasets.folders import CURVES, HELD_OUT, HISTORY, RECIPE, REPORT_FILES
 from vggnet.errors import VGGError
-from vggnet.utils.files import check_writable, replacing
+from vggnet.utils.files import DRAFT_PATTERN, check_writable, remove, replacing
 
 EVENTS_PREFIX = "events.out.tfevents."
-DRAFT_PATTERN = "." + "[0-9a-f]" * 32 + ".*"
-"""Matches what `replacing` and `write_tensors` leave if their process is killed."""
 
 
 class RunFolder:
@@ -91,10 +89,7 @@ class RunFolder:
     def clear_drafts(self) -> None:
         """Remove the half-written files of a process that was killed."""
         for path in self.path.glob(DRAFT_PATTERN):
-            if path.is_dir():
-                shutil.rmtree(path)
-            else:
-                path.unlink()
+            remove(path)
 
     def write_held_out(self, names: Iterable[str]) -> None:
         """List the held-out images, one a line."""

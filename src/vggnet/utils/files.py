@@ -3,12 +3,16 @@
 import csv
 import io
 import os
+import platform
+import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from uuid import uuid4
+from zlib import crc32
 
 from vggnet.errors import VGGError
 
@@ -19,13 +23,17 @@ PLOT_FORMATS = (".png", ".svg", ".pdf")
 PICTURE_FORMATS = (*PLOT_FORMATS, ".jpg", ".jpeg")
 """For a figure that is mostly photos, which JPEG suits."""
 WEIGHT_FORMATS = (".safetensors", ".pth", ".pt", ".ckpt", ".bin", ".tar", ".h5", ".hdf5", ".keras", ".caffemodel")
+DRAFT_PATTERN = "." + "[0-9a-f]" * 32 + ".*"
+"""Matches what `replacing` and `write_tensors` leave if their process is killed."""
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a temporary path to write to, which replaces `path` once it is complete and on disk."""
     target = path.resolve()
-    draft = target.with_name(f".{uuid4().hex}{target.suffix}")
+    prefix = f".{crc32(os.fsencode(f'{platform.node()}/{target.name}')):08x}"  # a process id holds on one machine
+    draft = target.with_name(f"{prefix}{os.getpid():08x}{uuid4().hex[-16:]}{target.suffix}")
+    _remove_abandoned_drafts(target.parent, prefix)
     try:
         draft.touch()
         mode = (target if target.exists() else draft).stat().st_mode  # some writers make their file private
@@ -39,6 +47,30 @@ def replacing(path: Path) -> Iterator[Path]:
     finally:
         if draft.exists():
             draft.unlink()
+
+
+def _remove_abandoned_drafts(folder: Path, prefix: str) -> None:
+    """Remove the drafts of one file whose processes were killed. They are hidden, and may be as large as a model."""
+    for draft in (draft for draft in _drafts_in(folder) if draft.name.startswith(prefix)):
+        import psutil
+
+        with suppress(OSError, OverflowError):
+            if not psutil.pid_exists(int(draft.name.removeprefix(prefix)[:8], 16)):
+                remove(draft)
+
+
+@cache
+def _drafts_in(folder: Path) -> list[Path]:
+    """List a folder's drafts once, however many files are then written there."""
+    return list(folder.glob(DRAFT_PATTERN))
+
+
+def remove(path: Path) -> None:
+    """Remove a file, or a folder with all that it holds."""
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink()
 
 
 def save_figure(
