@@ -14,6 +14,7 @@ from torchvision.transforms import functional
 
 import vggnet
 from vggnet.images.protocols import Protocol
+from vggnet.training.run_folder import RunFolder
 from vggnet.weights import open_architecture, open_model
 from vggnet.weights.formats import tensor_file
 from vggnet.weights.model import imagenet_labels
@@ -154,6 +155,14 @@ def test_a_bad_file_is_named(small_model, tmp_path, write, cause):
     with pytest.raises(vggnet.VGGError, match=cause) as error:
         vggnet.load(tmp_path / "bad")
     assert str(tmp_path / "bad") in str(error.value)
+
+
+def test_a_missing_file_is_not_taken_for_a_misspelt_name(tmp_path):
+    with pytest.raises(vggnet.VGGError, match=r"no file .*: check the path$"):
+        vggnet.load(tmp_path / "model.safetensors")
+    RunFolder(tmp_path).checkpoint.touch()
+    with pytest.raises(vggnet.VGGError, match="unfinished"):
+        vggnet.load(RunFolder(tmp_path).model)
 
 
 def test_an_architecture_without_published_weights_is_not_made_up():

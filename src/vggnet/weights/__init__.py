@@ -8,6 +8,7 @@ from typing import Protocol, runtime_checkable
 
 from vggnet.architecture import Architecture, canonical_name, resolve
 from vggnet.errors import VGGError
+from vggnet.utils.files import WEIGHT_FORMATS
 from vggnet.weights import conventions, hub
 from vggnet.weights.formats import detect
 from vggnet.weights.model import Convention, Floats, Label, Model
@@ -98,6 +99,10 @@ def _file_path(source: Source) -> Path:
         raise VGGError(f"a model is a name, a file or one of vggnet's networks, not {type(source).__name__}")
     path = Path(source).expanduser()
     if not path.exists():
+        if path.suffix.lower() in WEIGHT_FORMATS:
+            is_training = path.with_name("checkpoint.safetensors").exists()
+            fix = "its run is unfinished, so repeat vgg train to resume it" if is_training else "check the path"
+            raise VGGError(f"there is no file {source}: {fix}")
         raise VGGError(f"{source} is neither a file nor a pretrained model: choose from {', '.join(hub.NAMES)}")
     if path.is_dir():
         raise VGGError(f"{source} is a folder: give a model file, such as {path / 'model.safetensors'}")
