@@ -109,6 +109,13 @@ def test_a_test_image_with_a_copy_in_training_is_named(data, tmp_path, by_table)
     assert "testing" in note and "test/red/again.bmp = train/red/0.png" in note
 
 
+def test_evaluating_on_a_runs_own_images_gets_a_note(data, tmp_path):
+    model = vggnet.train(data / "train", tmp_path / "run", "modern", holdout=0.4, **QUICK).model
+    (note,) = vggnet.evaluate(data / "train", model).notes
+    assert "flatters" in note
+    assert not vggnet.evaluate(data / "val", model).notes
+
+
 def test_a_held_out_image_has_no_copy_in_training(data, tmp_path):
     folder = shutil.copytree(data / "train", tmp_path / "data")
     for path in sorted(folder.glob("*/[0-4].png")):

@@ -19,7 +19,7 @@ from vggnet.tasks.evaluate.evaluation import TOP, BoxScore, Evaluation, Outcome,
 from vggnet.tasks.evaluate.journal import ImageRecord, Journal
 from vggnet.tasks.evaluate.report import Report
 from vggnet.tasks.evaluate.report_files import check_report_folder, save_report
-from vggnet.tasks.evaluate.selection import Selection, Targets, select
+from vggnet.tasks.evaluate.selection import Selection, Targets, select, trained_on_notes
 from vggnet.tasks.members import InferenceOptions, Models
 from vggnet.utils.progress import Progress, no_progress
 from vggnet.weights.task import Outputs, Thresholds
@@ -85,6 +85,8 @@ def evaluating(
     selection = select(root, source, label_column, classifier)
     with Journal(selection.folder, ensemble.members, bool(selection.dataset.annotations)) as journal:
         result = _evaluation(ensemble, classifier, selection, journal, progress)
+        for member in ensemble.members:
+            result.notes.extend(trained_on_notes(member.name, root, selection))
         yield result
         if report_folder:
             save_report(result.report, report_folder, ensemble, summary=result.summary())

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from vggnet import datasets
 from vggnet.datasets import Dataset
-from vggnet.datasets.folders import data_files
+from vggnet.datasets.folders import HELD_OUT, data_files
 from vggnet.datasets.parts import left_out, relative_names
 from vggnet.datasets.split_rules import mentioned_split
 from vggnet.errors import VGGError
@@ -56,6 +56,20 @@ def select(root: Path, source: Path | None, column: str | None, classifier: Clas
         with suppress(VGGError):  # the table may have a column for each output, among others
             return select_by(classifier.names)
     return select_by(column)
+
+
+def trained_on_notes(model: str, root: Path, selection: Selection) -> list[str]:
+    """Return a note if these images seem to be those of the model's own run, in a list that is otherwise empty."""
+    listing = Path(model).expanduser().parent / HELD_OUT
+    if not (Path(model).expanduser().is_file() and listing.is_file()):
+        return []
+    held_out = {root / name for name in listing.read_text("utf-8", "surrogateescape").splitlines()}
+    if not held_out or not held_out < selection.targets.keys():
+        return []
+    return [
+        f"{model} seems to have been trained on most of these images, which flatters it: "
+        f"its run's own report scores only the {len(held_out):,} in {HELD_OUT}"
+    ]
 
 
 def _needs_label_files(root: Path, classifier: Classifier) -> bool:
