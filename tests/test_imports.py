@@ -1,9 +1,12 @@
 """Each use imports only the slow libraries that it needs. import-linter holds the order of the packages."""
 
+import inspect
+
 import pytest
 from support import CAT, python
 
 import vggnet
+from vggnet import images, plots
 
 
 def imported(*arguments):
@@ -27,3 +30,8 @@ def test_feature_maps_import_neither_torch_nor_numba(tmp_path):
 
 def test_every_public_name_resolves():
     assert [getattr(vggnet, name).__name__ for name in vggnet.__all__] == vggnet.__all__
+
+
+def test_every_public_function_has_a_signature():
+    functions = [getattr(module, name) for module in (vggnet, images, plots) for name in module.__all__]
+    assert all(inspect.signature(function) for function in functions if inspect.isfunction(function))

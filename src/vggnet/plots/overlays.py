@@ -1,5 +1,7 @@
 """Results drawn on or beside images: boxes, heat maps, LPIPS maps and effective receptive fields."""
 
+from __future__ import annotations  # or `inspect.signature` fails on the names that only a type checker imports
+
 from collections.abc import Sequence
 from itertools import cycle
 from math import ceil, hypot
