@@ -106,6 +106,7 @@ def test_imagenets_labels_by_id_name_or_synonym():
         ("Cardigan", "ambiguous"),
         ("goldfsh", "no class for the label 'goldfsh'.*'goldfish'"),
         ("65", "numberings differ"),
+        ("kangaroo", "did you mean .wallaby."),
     ],
 )
 def test_an_unknown_or_ambiguous_label_is_named(label, cause):

@@ -125,7 +125,7 @@ def test_ssds_backbone(speed_up):
 @given(
     window=st.sampled_from([(0, 1), (1, 1), (2, 1), (3, 1), ("same", 1), ("valid", 2), (2, 2), (1, 3), ("same", 3)]),
     mode=st.sampled_from(["zeros", "reflect", "replicate", "circular"]),
-    size=st.tuples(st.integers(7, 20), st.integers(7, 20)),
+    size=st.tuples(st.integers(7, 32), st.integers(7, 32)),
     channels=st.sampled_from([1, 3, 20]),
     bias=st.booleans(),
     speed_up=st.sampled_from(BOTH),
@@ -155,7 +155,7 @@ def test_the_report_names_each_convolution(speed_up):
     layers = nn.Conv2d(3, 4, 3), nn.GELU(), nn.Conv2d(4, 4, (1, 3)), nn.ConvTranspose2d(4, 4, 2)
     report = speed_up(nn.Sequential(*layers)).engine_report
     assert report.taken == ("0",) and list(report.left) == ["2", "3"]
-    assert "runs 1 of 3" in str(report) and "kernel_size=(1, 3)" in report.left["2"]
+    assert "runs 1 of 3" in str(report) and f"It leaves 1 (2): {report.left['2']}" in str(report)
     with pytest.raises(VGGError, match=r"nothing for the engine.*no Conv2d"):
         speed_up(nn.Sequential(nn.ReLU(), nn.MaxPool2d(2)))
     with pytest.raises(VGGError, match="takes a PyTorch module, not dict"):
@@ -171,7 +171,7 @@ def test_batch_norm_is_folded_into_a_layer_that_stays_unless_something_looks_bet
     depthwise = torchvision.ops.Conv2dNormActivation(16, 16, groups=16)
     net = roughen(nn.Sequential(nn.Conv2d(3, 16, 3), nn.GELU(), depthwise)).eval()
     fast, x, seen = vggnet.freeze(net), torch.randn(2, 3, 9, 9), []
-    assert norms_called(fast) == 0 and list(fast.state_dict()) == [f"2.{key}" for key in depthwise.state_dict()]
+    assert norms_called(fast) == 0 and list(fast.state_dict()) == list(net.state_dict())
     check_same(pickle.loads(pickle.dumps(fast)), net, x)
     assert relative_error(torch.compile(fast, fullgraph=True, backend="eager")(x), net(x)) < 1e-4
     assert relative_error(copy.deepcopy(fast).double()(x.double()), net(x)) < 1e-4
@@ -241,3 +241,29 @@ def test_checkpointing_and_compiling():
     compiled = torch.compile(fast, fullgraph=True, backend="aot_eager")
     for y in (checkpoint(fast, x, use_reentrant=False), compiled(x)):
         assert relative_error(torch.autograd.grad(y.sum(), x)[0], expected) < 2e-2
+
+
+def test_a_frozen_models_checkpoint_is_whole_and_takes_no_other_weights():
+    def model():
+        head = nn.AdaptiveAvgPool2d(32), nn.Flatten(), nn.Linear(4096, 2)
+        return roughen(nn.Sequential(nn.Conv2d(3, 4, 3, bias=False), nn.BatchNorm2d(4), nn.ReLU(), *head))
+
+    net, other = model(), model()
+    fast = vggnet.freeze(net)
+    torch.testing.assert_close(fast.state_dict(), net.state_dict(), rtol=0, atol=0)
+    fast.load_state_dict(net.state_dict())
+    fast.load_state_dict({})
+    with pytest.raises(RuntimeError, match=r"0\.weight is frozen at other values"):
+        fast.load_state_dict(other.state_dict(), strict=False)
+
+
+@pytest.mark.parametrize(("side", "calls"), [(19, 0), (20, 1)])
+def test_a_dilation_trains_on_the_engine_only_where_the_map_is_large_for_it(side, calls):
+    net, x = nn.Sequential(nn.Conv2d(4, 4, 3, padding=4, dilation=4)), torch.randn(1, 4, side, 23)
+    assert engine_calls(vggnet.accelerate(net), x)["convolve"] == calls
+    check_same(vggnet.accelerate(net), net, x)
+
+
+def test_a_wide_dilation_is_not_frozen():
+    net = nn.Sequential(*(nn.Conv2d(3, 3, 3, dilation=dilation) for dilation in (12, 13)))
+    assert vggnet.freeze(net).engine_report.taken == ("0",)

@@ -91,7 +91,7 @@ def locate(
             stems[path].parent.mkdir(parents=True, exist_ok=True)
             if method:
                 maps = locator.heat(image, [located.index for located in result], method, layer)
-                subtitle = f"{method.lower()} of {member.model.architecture.name} at {layer or 'its last map'}"
+                subtitle = f"{method.lower()} of {member.model.architecture.name} at {layer or 'its last convolution'}"
                 plots.save(plots.heat_maps(image, result, maps, path.name, subtitle), f"{stems[path]}{HEAT}")
             with replacing(Path(f"{stems[path]}{BOXES}")) as draft:
                 plots.boxes(image, result).save(draft, compress_level=1)

@@ -99,4 +99,6 @@ def read_text(file: Path) -> str:
     try:
         return read_bytes(file).decode("utf-8-sig")
     except UnicodeDecodeError as error:
-        raise VGGError(f"{file} is not UTF-8 text: save it as UTF-8 (in a spreadsheet, as CSV UTF-8)") from error
+        raise VGGError(
+            f"{file} is not UTF-8 text: save it as UTF-8 (in Excel, with the file type CSV UTF-8)"
+        ) from error

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from vggnet.datasets.split_rules import named_split
 from vggnet.errors import VGGError, check_whole
-from vggnet.utils.text import count_and_examples, in_natural_order
+from vggnet.utils.text import count_and_examples, first_few, in_natural_order
 from vggnet.weights import Label
 
 MISSING = frozenset(
@@ -245,7 +245,7 @@ def match_labels(texts: Iterable[str], labels: Sequence[Label]) -> dict[str, int
         else:
             unknown.append(text)
     if unknown:
-        raise VGGError(_unknown_labels_message(unknown, [label.name for label in labels]))
+        raise VGGError(_unknown_labels_message(unknown, labels))
     return classes
 
 
@@ -275,12 +275,19 @@ def _match_key(text: str) -> str:
     return " ".join(re.sub(r"[_,-]", " ", unicodedata.normalize("NFC", text).casefold()).split())
 
 
-def _unknown_labels_message(unknown: list[str], names: list[str]) -> str:
+def _unknown_labels_message(unknown: list[str], labels: Sequence[Label]) -> str:
     listed = ", ".join(map(repr, unknown[:5])) + (f" and {len(unknown) - 5} more" if len(unknown) > 5 else "")
-    if unknown[0].isdigit():
+    names, key = [label.name for label in labels], _match_key(unknown[0])
+    # ImageNet has no kangaroo, but its wallaby is also called a brush kangaroo.
+    related = [
+        label.name for label in labels if f" {key} " in f" {_match_key(' '.join((label.name, *label.aliases)))} "
+    ]
+    if key.isdigit():
         advice = "numberings differ, so use names or WordNet ids"
-    elif close := difflib.get_close_matches(_match_key(unknown[0]), names, cutoff=0.8):
+    elif names == list(map(str, range(len(names)))):
+        advice = "its classes have only numbers; name them with vgg export MODEL --labels names.txt"
+    elif close := difflib.get_close_matches(key, names, cutoff=0.8) or related[:3]:
         advice = f"did you mean {' or '.join(map(repr, close))}?"
     else:
-        advice = f"its classes are {', '.join(map(repr, names[:3]))} and so on; give another model, or other labels"
+        advice = f"its classes are {first_few(list(map(repr, names)))}; vggnet.Classifier(model).names lists them all"
     return f"the model has no class for the label {listed}: {advice}"

@@ -34,17 +34,17 @@ SIGNATURES = re.compile(
 )
 
 
-def find(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
+def find(paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]]) -> list[Path]:
     """Return the paths, with each folder replaced by the images below it in order of name.
 
     A folder that cannot be listed stays in the result, so that `read` reports it like any other bad input. Images in
     unsupported formats are skipped with a warning.
 
-    >>> Path("examples/cat.jpg") in find(["examples"])
+    >>> Path("examples/cat.jpg") in find("examples") == find(["examples"])
     True
     """
     result: list[Path] = []
-    for path in map(Path, paths):
+    for path in map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths):
         result += select_images(walk(path)) if _is_folder(path) else [path]
     return result
 
@@ -52,7 +52,7 @@ def find(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
 def expand_folders[T](pictures: Iterable[T]) -> Iterator[T | Path]:
     """Do as `find` for the paths among images of any kind."""
     for picture in pictures:
-        yield from find([picture]) if isinstance(picture, str | os.PathLike) else [picture]
+        yield from find(picture) if isinstance(picture, str | os.PathLike) else [picture]
 
 
 def select_images(files: Iterable[Path]) -> list[Path]:

@@ -18,10 +18,10 @@ from torch.overrides import TorchFunctionMode
 
 from vggnet.errors import VGGError
 from vggnet.nn import compat
-from vggnet.nn.convert import one_line
 from vggnet.nn.ops import convolution
 from vggnet.nn.ops.backends import is_tracing
 from vggnet.nn.ops.layout import stored_like
+from vggnet.utils.text import count_and_examples
 
 CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
 
@@ -35,9 +35,10 @@ class EngineReport:
 
     def __repr__(self) -> str:
         lines = [f"The engine runs {len(self.taken)} of {len(self.taken) + len(self.left)} convolutions."]
-        return "\n".join(
-            lines + [f"  {name or 'The module'} stays with PyTorch: {why}" for name, why in self.left.items()]
-        )
+        for reason in dict.fromkeys(self.left.values()):
+            names = [name or "the module" for name, why in self.left.items() if why == reason]
+            lines.append(f"  It leaves {count_and_examples(names)}: {reason}.")
+        return "\n".join(lines)
 
 
 def report_on(
@@ -66,7 +67,7 @@ def report_on(
 def why_not_accelerated(module: nn.Conv2d) -> str | None:
     """Return why the engine's training operator cannot run a convolution, or None if it can."""
     if (module.kernel_size, module.stride, module.groups) != ((3, 3), (1, 1), 1):
-        return f"it is {one_line(module)}, and not 3x3 with a stride of 1 and no groups"
+        return "the engine trains only 3x3 convolutions with a stride of 1 and no groups"
     if len(set(module.dilation)) > 1 or not (isinstance(module.padding, str) or len(set(module.padding)) == 1):
         return "its padding or dilation differs between rows and columns"
     return None

@@ -27,10 +27,13 @@ from vggnet.weights import Convention, Model
 NO_NORMALISATION = Convention((0, 0, 0), (1, 1, 1))
 
 TENSOR_ROLES = "weight", "bias", "running_mean", "running_var"
+BATCH_COUNTER = "num_batches_tracked"
 MIN_HEAD_FEATURES = 4096
 """The inputs from which a lone linear or 1x1 layer is taken for a VGG's head, where skipping zeros pays."""
 MIN_GROUP_CHANNELS = 16
 """The engine fills narrower groups up with zeros, which PyTorch need not multiply."""
+MAX_DILATION = 12
+"""A wider one, as in DeepLab's head, splits a map of the usual size into images of a few pixels."""
 
 type NamedModule = tuple[str, nn.Module]
 
@@ -45,7 +48,7 @@ def freeze(net: nn.Module, *, precision: str = "float32") -> nn.Module:
     The copy has the same calls and runs on vggnet's engine. Later changes to `net` do not reach it. One of our networks
     gives a `Frozen`, and a RepVGG is fused. Any other module keeps its class, and the result's `engine_report` says
     which convolutions were taken. Its frozen layers have no `parameters()`, their `weight` is a copy, and changing one
-    of their settings raises an error.
+    of their settings raises an error. Its `state_dict` loads into the original module.
 
     `precision` is "float32" or "fast". With "fast", calls that need no gradient multiply in 16 bits on a CPU, and are
     about as exact as bfloat16.
@@ -102,13 +105,37 @@ class FrozenLayer(nn.Module):
 
     def __getattr__(self, name: str) -> Any:
         """Give a copy of `weight` and the like, for a `forward` that reads them."""
-        if name in TENSOR_ROLES:
-            key, tensors = f"{self.chain.architecture.names[self.index]}.{name}", self.chain.to_model().tensors
-            if key not in tensors:
-                return None if name == "bias" else super().__getattr__(name)
-            tensor = torch.from_numpy(tensors[key]).to(self.chain.placement)
-            return tensor.flatten(1) if isinstance(self, nn.Linear) and name == "weight" else tensor
+        if name in TENSOR_ROLES and ((tensor := self._tensor(name)) is not None or name == "bias"):
+            return tensor
         return super().__getattr__(name)
+
+    def _tensor(self, role: str) -> Tensor | None:
+        """Return a copy of one of the original layer's tensors, if it had that one."""
+        key, tensors = f"{self.chain.architecture.names[self.index]}.{role}", self.chain.to_model().tensors
+        if key not in tensors:
+            return None
+        tensor = torch.from_numpy(tensors[key])
+        if role == BATCH_COUNTER:
+            return tensor.long()
+        tensor = tensor.to(self.chain.placement)
+        return tensor.flatten(1) if isinstance(self, nn.Linear) and role == "weight" else tensor
+
+    def _state(self, prefix: str) -> dict[str, Tensor]:
+        tensors = {prefix + role: self._tensor(role) for role in (*TENSOR_ROLES, BATCH_COUNTER)}
+        return {key: tensor for key, tensor in tensors.items() if tensor is not None}
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        """Save what the original layer would, so that a checkpoint is whole."""
+        if not keep_vars:  # with which an export asks for live tensors, and there are none
+            destination.update(self._state(prefix))
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *details: Any) -> None:
+        """Accept a checkpoint with this layer's weights, or without any. Other weights cannot be loaded."""
+        *_, error_messages = details
+        for key, own in self._state(prefix).items():
+            given = state_dict.get(key, own)
+            if given.is_floating_point() and not torch.equal(own.to(given), given):
+                error_messages.append(f"{key} is frozen at other values: load the original, and freeze that again")
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_setting = name in TENSOR_ROLES or (name in vars(self) and name != "training" and name[0] != "_")
@@ -216,7 +243,7 @@ def _freeze_foreign(net: nn.Module, precision: str) -> nn.Module:
 
     def why_left(conv: nn.Conv2d) -> str | None:
         is_alone = conv in replaceable and conv not in replacements
-        return "PyTorch is as quick on 1x1 filters, unless they are fused with others" if is_alone else _why_left(conv)
+        return "PyTorch is as quick on a lone 1x1 convolution" if is_alone else _why_left(conv)
 
     report = foreign.report_on(net, "freeze", why_left, takes_other_layers=bool(on_engine))
     frozen = compat.copy_replacing(net, replacements)
@@ -256,9 +283,11 @@ def _why_left(module: nn.Conv2d) -> str | None:
     if not (conv := match_conv(module, "layer")) or conv.dilation > 1 < conv.stride:
         return f"the engine has no layer like {one_line(module)}"
     if conv.groups > 1 and module.in_channels // conv.groups < MIN_GROUP_CHANNELS:
-        return "its groups are so narrow that PyTorch is quicker"
+        return "PyTorch is quicker on depthwise convolutions and narrow groups"
+    if conv.dilation > MAX_DILATION:
+        return f"PyTorch is quicker on dilations above {MAX_DILATION}"
     if module.in_channels < MIN_GROUP_CHANNELS and conv.kernel > 5:
-        return "its window is so wide and its input so shallow that PyTorch is quicker"
+        return "PyTorch is quicker on large kernels with few input channels"
     return None
 
 

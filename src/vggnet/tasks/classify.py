@@ -22,7 +22,8 @@ class Classifier:
     """Predicts the most probable classes of images.
 
     Each is a `Prediction`. A multi-label model gives a `Tag` for each label instead, and a regression model an
-    `Estimate` of each number. The classifier keeps a snapshot of the weights.
+    `Estimate` of each number. The classifier keeps a snapshot of the weights. `names` lists the classes, and
+    `labels` has each one's `name` and `aliases`.
 
     - `model`: a pretrained name, a model file, a network, a torchvision VGG, or a list of those, whose probabilities
       are averaged. A name or file written as "vgg16@256,384" has its own scales.

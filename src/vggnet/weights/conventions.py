@@ -148,7 +148,9 @@ def as_bgr(spec: InputSpec) -> InputSpec:
 
 def ask_for_convention(cause: str) -> VGGError:
     """Return the error that asks the user to state a file's input."""
-    return VGGError(f"{cause}: say which input it takes with --convention or convention=, from {CHOICES}")
+    return VGGError(
+        f"{cause}: give the preprocessing of its training code as --convention or convention=, from {CHOICES}"
+    )
 
 
 def unrecognised(first_weight: Floats) -> VGGError:
@@ -162,7 +164,7 @@ def unrecognised(first_weight: Floats) -> VGGError:
             f"it does not record how its {channels}-channel images are scaled: with --convention or convention=, "
             + FOR_ANY_CHANNELS
         )
-    return ask_for_convention("it does not record its input, and its first filters are no known model's")
+    return ask_for_convention("it does not record how its input is normalised, and is no published model")
 
 
 def by_weights(first_weight: Floats, head_widths: Sequence[int]) -> InputSpec | None:

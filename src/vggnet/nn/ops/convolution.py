@@ -12,6 +12,9 @@ from vggnet.nn.ops.layout import channels_last
 
 type PerAxis = int | tuple[int, ...] | list[int]
 
+MIN_DILATIONS_A_SIDE = 5
+"""A dilation splits a map into small images. With sides shorter than this, PyTorch is quicker, by up to 50 times."""
+
 
 def conv2d(
     input: Tensor,
@@ -39,10 +42,12 @@ def conv2d(
 
 
 def fits(x: Tensor, weight: Tensor, padding: int, dilation: int) -> bool:
-    """Return whether `convolve` takes these: a batch on the CPU, 3x3 float32 filters, and an output that has pixels."""
+    """Return whether `convolve` suits these: a batch on the CPU, 3x3 float32 filters, and a large enough output."""
     if not (is_cpu_batch(x) and weight.is_cpu and weight.dtype == torch.float32 and len(weight)):
         return False
-    return weight.shape[1:] == (x.shape[1], 3, 3) and padding >= 0 < min(x.shape[2:]) + 2 * (padding - dilation)
+    output_side = min(x.shape[2:]) + 2 * (padding - dilation)
+    least_side = MIN_DILATIONS_A_SIDE * dilation if dilation > 1 else 1
+    return weight.shape[1:] == (x.shape[1], 3, 3) and padding >= 0 and output_side >= least_side
 
 
 def is_cpu_batch(x: Tensor) -> bool:

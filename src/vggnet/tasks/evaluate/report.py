@@ -245,7 +245,7 @@ class Report:
             lines = [("accuracy", accuracy), ("mean class recall", _percent(self.mean_class_recall))]
         else:
             lines = [("mean average precision", _percent(self.mean_average_precision)), ("all labels right", accuracy)]
-        chance = f"(chance alone would give {self.calibration.error_by_chance:.1%})"
+        chance = f"(a calibrated model would show {self.calibration.error_by_chance:.1%} on so few images)"
         lines.append(("calibration error", f"{_percent(self.calibration_error)}  {chance}"))
         if self.task.thresholds:
             lines.append(("thresholds", first_few([f"{label}={value:g}" for label, value in self.task.thresholds], 5)))

@@ -235,8 +235,8 @@ class ModelBuilder:
         if size:
             if self.map_side(size) != kernel:
                 raise VGGError(
-                    f"{first.name} does not fit images of {size} pixels: it fits those of {usual}, unless the layers "
-                    "are padded or pooled in another way than a VGG's"
+                    f"{first.name} does not fit images of {size} pixels: it fits those of {usual} or a little more, "
+                    "unless the layers are padded or pooled in another way than a VGG's"
                 )
         elif first.weight.ndim == 2 and spec is not conventions.ANY:
             shape = _guess_map_shape(first.weight, kernel**2)
