@@ -267,3 +267,23 @@ def test_a_dilation_trains_on_the_engine_only_where_the_map_is_large_for_it(side
 def test_a_wide_dilation_is_not_frozen():
     net = nn.Sequential(*(nn.Conv2d(3, 3, 3, dilation=dilation) for dilation in (12, 13)))
     assert vggnet.freeze(net).engine_report.taken == ("0",)
+
+
+class DropsByMode(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(3, 4, 3)
+
+    def forward(self, x):
+        return functional.dropout(self.conv(x), 1.0, self.training)
+
+
+@pytest.mark.parametrize("wrap", [lambda net: net, lambda net: torch.compile(net, fullgraph=True, backend="eager")])
+def test_an_accelerated_model_and_its_original_change_mode_together(wrap):
+    net, x = DropsByMode(), torch.randn(1, 3, 8, 8)
+    fast = wrap(vggnet.accelerate(net))
+    for switched, training in (net, False), (fast, True), (fast, False), (net, True):
+        switched.train(training)
+        assert [bool(model(x).any()) for model in (fast, net)] == [not training] * 2
+    copied = pickle.loads(pickle.dumps(vggnet.accelerate(net))).eval()
+    assert copied(x).any() and net.training

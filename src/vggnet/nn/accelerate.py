@@ -25,13 +25,12 @@ def accelerate[Module: nn.Module](net: Module) -> Module:
     """Return a version of any module that trains faster on a CPU.
 
     Its 3x3 convolutions, batch norm, ReLUs and max-pools run on vggnet's engine, forward and backward. It shares its
-    layers and Parameters with `net`, so an existing optimiser keeps working and the `state_dict` is the same.
+    layers, Parameters and mode with `net`, so an existing optimiser keeps working and the `state_dict` is the same.
 
     Other layers, layers with hooks, float64 and other devices run in PyTorch as before. The engine's layers stay in
     float32 under autocast, and refuse a second derivative.
 
-    For a module that is not one of our networks, the result's `engine_report` says which convolutions were taken. Its
-    containers have their own `training` flags, though their layers' flags are shared.
+    For a module that is not one of our networks, the result's `engine_report` says which convolutions were taken.
     """
     check_module(net, "accelerate")
     if not isinstance(net, NetworkBase):
@@ -91,6 +90,7 @@ def _accelerate_foreign(module: nn.Module, twins: dict[nn.Module, nn.Module]) ->
             compat.set_class(twin, AcceleratedSequential)
         elif foreign.has_own_code(twin):
             foreign.watch_calls(twin)
+            foreign.SharedMode(twin, module)
     twins[module] = twin
     return twin
 

@@ -146,6 +146,23 @@ def watch_calls(module: nn.Module) -> None:
     module.register_forward_hook(ModelCall.end, prepend=True, always_call=True)
 
 
+class SharedMode:
+    """Keeps a container's copy in its original's mode, since `forward` may read `self.training`."""
+
+    def __init__(self, twin: nn.Module, original: nn.Module) -> None:
+        self.twin, self.original = twin, original
+        vars(twin)["train"] = self.train
+        twin.register_forward_pre_hook(self.follow_original)
+
+    def train(self, mode: bool = True) -> nn.Module:
+        self.original.train(mode)
+        return type(self.twin).train(self.twin, mode)
+
+    def follow_original(self, module: nn.Module, arguments: object) -> None:
+        if module.training != self.original.training:
+            module.training = self.original.training
+
+
 def may_call_conv2d(module: nn.Module) -> bool:
     """Return whether a module holds 3x3 filters itself, and has code of its own to use them."""
     tensors = (*module.parameters(recurse=False), *module.buffers(recurse=False))
