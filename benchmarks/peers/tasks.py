@@ -71,7 +71,9 @@ def evaluate(stem, out):
             flags = truth == label, probabilities[:, label]
             roc.plot(*metrics.roc_curve(*flags)[:2])
             precision_recall.plot(*metrics.precision_recall_curve(*flags)[1::-1])
-        reliability.plot(*calibration.calibration_curve(predicted == truth, probabilities.max(1)))
+        reliability.plot(
+            *calibration.calibration_curve(predicted == truth, probabilities.max(1), n_bins=10, strategy="uniform")
+        )
         confusion.imshow(metrics.confusion_matrix(truth, predicted))
         worst = [files[index] for index in probabilities[range(len(files)), truth].argsort()[:MISTAKES]]
         for panel, file, heat in zip(panels, worst, grad_cam()(*worst), strict=False):
@@ -104,7 +106,7 @@ def grad_cam(model=None, side=256):
     model = (model or timm_model()).requires_grad_(False)
     model.features[28].bias.requires_grad_()  # so that its backward pass stops where ours does
     cam = GradCAM(model, [model.features[29]])
-    return lambda *files: [cam(torch.from_numpy(normalised(rescaled(file, side)))[None]) for file in files]
+    return lambda *files: [cam(torch.from_numpy(normalised(rescaled(file, side)))[None], None) for file in files]
 
 
 def saliency(copies, out):

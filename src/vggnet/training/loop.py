@@ -66,6 +66,16 @@ class TrainingLoop:
     def run(self, optimiser_state: Mapping[str, Tensor]) -> None:
         """Train the remaining stages, and write each one's model. On Ctrl-C, write a checkpoint and raise it again."""
         state, recipe = self.state, self.context.recipe
+        self._run_stages(optimiser_state)
+        if not self.context.selects_epoch:
+            if recipe.refit and state.feature_length is not None:  # an output layer that the model brought stays
+                refit_output_layer(self.net, self.context, self.progress)
+            self._save(self.folder.stage_model(state.stage))
+        self.context.group.run_on_rank0(self._finish)
+
+    def _run_stages(self, optimiser_state: Mapping[str, Tensor]) -> None:
+        """Take every remaining step. The last stage's copy of the frozen layers is freed on return."""
+        state, recipe = self.state, self.context.recipe
         with defer_interrupts(self.say) as interrupted:
             for number in range(state.stage, len(recipe.stages) + 1):
                 if number > state.stage:
@@ -82,11 +92,6 @@ class TrainingLoop:
                     self._save(self.folder.stage_model(number))
             if any(self.context.group.all_sum([interrupted.is_set()])):  # during the very last step
                 self._stop(trainer)
-        if not self.context.selects_epoch:
-            if recipe.refit and state.feature_length is not None:  # an output layer that the model brought stays
-                refit_output_layer(self.net, self.context, self.progress)
-            self._save(self.folder.stage_model(state.stage))
-        self.context.group.run_on_rank0(self._finish)
 
     def _steps(self, trainer: StageTrainer, interrupted: threading.Event) -> Iterator[None]:
         """Take the stage's remaining steps, and yield after each."""
