@@ -44,7 +44,7 @@ def run(photos, work, wanted):
     for name, peer, make in cases(photos):
         if wanted(name):
             times = race(make(is_ours=True), {peer: make(is_ours=False)}).times()
-            row(name, peer, *times, *(f"{own:,.0f}" for own in added_megabytes(make)))
+            row(name, peer, *times, *(f"{own:,.0f}" for own in added_megabytes(photos, make)))
 
 
 def step(loss, x, y, _=None):
@@ -99,16 +99,17 @@ def training_call(photos, make, batch, side, is_ours):
     return learn
 
 
-def added_megabytes(make):
+def added_megabytes(photos, make):
     """For us and for the peer, the peak of making the call and running it, over what a new process's imports took."""
     with ProcessPoolExecutor(2, get_context("spawn"), max_tasks_per_child=1) as fresh:
-        return list(fresh.map(partial(_added_megabytes, make), (True, False)))
+        return list(fresh.map(partial(_added_megabytes, photos, make), (True, False)))
 
 
-def _added_megabytes(make, is_ours):
+def _added_megabytes(photos, make, is_ours):
     def megabytes(field):  # Linux
         return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
+    with_targets(photos, 1, 256)  # so that loading the decoders does not count
     Path("/proc/self/clear_refs").write_text("5")
     before = megabytes("VmRSS")
     make(is_ours)()

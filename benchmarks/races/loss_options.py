@@ -21,7 +21,7 @@ def run(photos, work, wanted):
         if wanted(name := f"LPIPS, {SIDE} px"):
             call = partial(loss_call, photos, "LPIPS", 1, SIDE)
             times = race(call(is_ours=True), {"lpips": call(is_ours=False)}).times()
-            row(name, *times, *(f"{own:,.0f}" for own in added_megabytes(call)))
+            row(name, *times, *(f"{own:,.0f}" for own in added_megabytes(photos, call)))
 
     heading("time over the plain loss's", "plain seconds", "`mask`", '`reduction="none"`', "`terms`")
     for name, make in ({name: make for name, (make, *_) in LOSSES.items()} | {"content and style": STYLED}).items():
