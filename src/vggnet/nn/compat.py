@@ -32,7 +32,7 @@ def without_function_modes() -> AbstractContextManager[object]:
 
 def is_innermost(mode: torch.overrides.TorchFunctionMode) -> bool:
     """Return whether this is the function mode that leaving one would end."""
-    return torch.overrides._get_current_function_mode() is mode
+    return torch.overrides._get_current_function_mode() is mode  # type: ignore[no-untyped-call]
 
 
 def has_own_hooks(module: nn.Module) -> bool:
