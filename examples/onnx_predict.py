@@ -1,7 +1,7 @@
-"""Run a model from `vgg export` in ONNX Runtime, with the preprocessing and the answers of `vgg classify`.
+"""Run a model from `vgg export` in ONNX Runtime, with the preprocessing and the outputs of `vgg classify`.
 
 It needs NumPy, Pillow and onnxruntime, and not vggnet. For HEIC files, call `pillow_heif.register_heif_opener()` first.
-For 16-bit grey images, the model must record a pixel range.
+For 16-bit grey images, the model must record a pixel range. Only `--end-to-end` applies decision thresholds.
 
 python examples/onnx_predict.py MODEL.onnx IMAGE...
 """

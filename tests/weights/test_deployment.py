@@ -103,6 +103,23 @@ def test_preprocessing_inside_the_graph(tmp_path, photos, case):
     assert_same_answers(end_to_end_predictor(tmp_path / "net.onnx"), net, photos[:3])
 
 
+@pytest.mark.parametrize("task", ["classify", "multi-label"])
+@pytest.mark.parametrize("offsets", [{}, {0: -0.01}, {0: 0.01}, {2: 0.01}, {0: -0.01, 1: -0.01}, {1: 0.01, 2: 0.01}])
+def test_the_graph_decides_as_the_classifier_does(tmp_path, task, offsets):
+    """Each threshold lies just below or above its label's probability. `offsets` go from the least probable."""
+    net = network(None, task, {"classes": 3})
+    ((_, probabilities),) = vggnet.Classifier(net).outputs([CAT])
+    ranked = probabilities.argsort()
+    thresholds = {str(ranked[i]): probabilities[ranked[i]] * (1 + by) for i, by in offsets.items()}
+    vggnet.export(net, tmp_path / "net.onnx", end_to_end=True, thresholds=thresholds)
+    (decisions,) = onnxruntime.InferenceSession(tmp_path / "net.onnx").run(
+        ["decisions"], {"photo": np.asarray(Image.open(CAT))}
+    )
+    answers = vggnet.Classifier(net, thresholds=thresholds)(CAT)
+    expected = [answers[0].index] if task == "classify" else sorted(tag.index for tag in answers if tag.present)
+    assert decisions.nonzero()[0].tolist() == expected
+
+
 def test_an_oblong_model_needs_its_preprocessing_inside(tmp_path, photos):
     model = network(Protocol("center", (35,), mirror=False), "classify", {"classes": 3}).to_model()
     net = vggnet.nn.network.Network.from_model(replace(model, architecture=replace(model.architecture, image_width=45)))

@@ -62,6 +62,7 @@ def export(
     overwrite: options.Overwrite = False,
 ) -> None:
     """Convert a model to ONNX, to a torchvision state dict or to vggnet's own format."""
+    from vggnet.analysis.text import format_count
     from vggnet.weights.export import STATE_DICTS, WRITERS, export
 
     check_output(out, overwrite, *WRITERS)
@@ -77,7 +78,8 @@ def export(
         keep_normalisation=keep_normalisation,
         overwrite=overwrite,
     )
-    show(f"{printable(out)}: {printable(written.architecture.name)}")
+    outputs = f" with {format_count(written.architecture.class_count, 'output')}" if written.architecture.head else ""
+    show(f"{printable(out)}: {printable(written.architecture.name)}{outputs}")
     if keep_normalisation:
         show(f"It takes Normalize(mean={written.convention.mean}, std={written.convention.std}).")
     if out.suffix.lower() in STATE_DICTS:
@@ -85,6 +87,8 @@ def export(
             show(line)
     elif written.task.thresholds:
         show(f"Its thresholds are {_thresholds(written)}.")
+        if out.suffix.lower() == ".onnx":
+            show('The output "decisions" applies them.' if end_to_end else "Only with --end-to-end does it apply them.")
 
 
 def _not_in_state_dict(model: Model) -> Iterator[str]:

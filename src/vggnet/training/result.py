@@ -4,6 +4,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from vggnet.analysis.text import format_count
 from vggnet.datasets.folders import REPORT_PAGE
 from vggnet.images.protocols import Protocol
 from vggnet.tasks.evaluate.report import Report, Summary, format_share
@@ -11,7 +12,7 @@ from vggnet.training.data.dataset import describe_outputs
 from vggnet.training.metrics import Epoch
 from vggnet.training.settings import Recipe
 from vggnet.utils.display import html_table
-from vggnet.utils.text import printable
+from vggnet.utils.text import count_and_examples, printable
 
 
 class TrainResult(NamedTuple):
@@ -47,6 +48,8 @@ class TrainResult(NamedTuple):
         outputs = describe_outputs(self.recipe.task or "classify", len(self.labels))
         boxes = " with boxes" if self.recipe.localises else ""
         lines = [("model", f"{self.model}: {outputs}{boxes}, trained on {self.images:,} images")]
+        if self.unreadable:
+            lines.append(("images left out", count_and_examples([path.name for path, _ in self.unreadable])))
         if not self.val_images:
             return [*lines, ("scored on", "nothing, since no images were held out")]
         if self.recipe.keep == "best" and self.best.val_accuracy is not None:
@@ -94,4 +97,4 @@ def validation_line(images: int, recipe: Recipe, held_out: bool) -> tuple[str, s
     if recipe.folds:
         return "scored on", f"those {images:,} images, by {recipe.folds}-fold cross-validation"
     halves = ", each half with the epoch that the other half chose" if recipe.keep == "best" else ""
-    return "scored on", f"{images:,} {'held-out' if held_out else 'validation'} images{halves}"
+    return "scored on", format_count(images, "held-out image" if held_out else "validation image") + halves

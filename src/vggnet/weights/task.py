@@ -60,9 +60,9 @@ class Task:
         array([False,  True])
         """
         if self.name == "multi-label":
-            return probabilities >= self._limits(labels, DEFAULT_THRESHOLD)
+            return probabilities >= self.limits(labels)
         if self.thresholds:
-            limits = self._limits(labels, np.inf)
+            limits = self.limits(labels)
             reached = probabilities >= limits
             eligible = np.where(reached.any(axis=-1, keepdims=True), reached, np.isinf(limits))
             probabilities = np.where(eligible, probabilities, -1)
@@ -97,8 +97,9 @@ class Task:
         names = dict(zip(old, new, strict=False))
         return replace(self, thresholds=tuple((names.get(label, label), value) for label, value in self.thresholds))
 
-    def _limits(self, labels: Sequence[str], default: float) -> NDArray[np.float64]:
-        limits = dict(self.thresholds)
+    def limits(self, labels: Sequence[str]) -> NDArray[np.float64]:
+        """Return each label's threshold. That of a class without one is infinite."""
+        limits, default = dict(self.thresholds), DEFAULT_THRESHOLD if self.name == "multi-label" else np.inf
         return np.array([limits.get(label, default) for label in labels])
 
 

@@ -26,7 +26,7 @@ def write(model: Model, path: Path, float16: bool = False, end_to_end: bool = Fa
     """Write a graph from `image`, (batch, channels, height, width) in [0, 1], to `scores` and `score_map`.
 
     A trunk gives `features` in their place. An `end_to_end` graph goes from a `photo`, (height, width, 3) bytes, to
-    its `outputs`. A RepVGG is fused.
+    its `outputs` and `decisions`. A RepVGG is fused.
     """
     model = fused(model)
     tensors = narrowed(model.tensors) if float16 else model.tensors
@@ -65,9 +65,21 @@ def _from_photo(graph: Graph, model: Model, weights: Mapping[str, Value]) -> Non
     if architecture.class_count == 1 and model.task.name == "classify":
         raise VGGError(f"this {architecture.name} gives a single score and no probability: leave out --end-to-end")
     photo = graph.input("photo", np.uint8, "height", "width", 3)
-    graph.output(
-        "outputs", add_protocol(graph, model, _usual_protocol(model), weights, photo), architecture.class_count
-    )
+    outputs = add_protocol(graph, model, _usual_protocol(model), weights, photo)
+    graph.output("outputs", outputs, architecture.class_count)
+    if model.task.name != "regress":
+        graph.output("decisions", _add_decisions(graph, model, outputs), architecture.class_count)
+
+
+def _add_decisions(graph: Graph, model: Model, probabilities: Value) -> Value:
+    """Append `Task.decide`, which gives 1 for each label that is the answer under the thresholds, and otherwise 0."""
+    limits = model.task.limits(model.names).astype(np.float32)
+    reached = graph.cast(graph.add("GreaterOrEqual", probabilities, limits), np.float32)
+    if model.task.name == "multi-label":
+        return reached
+    # Classes that reach a threshold rank first, then those without one, and each rank goes by probability.
+    ranks = graph.add("Add", graph.add("Mul", reached, np.float32(4)), np.where(np.isinf(limits), 0, -2).astype("f"))
+    return graph.add("Hardmax", graph.add("Add", ranks, probabilities))
 
 
 def _properties(model: Model) -> dict[str, str]:
