@@ -26,13 +26,13 @@ LAST = {"memory_format": torch.channels_last}
 
 def cases(photos):
     """Each row's name, its peer, and a function that makes our call or the peer's."""
-    for loss, batch, side in [*((loss, 1, 256) for loss in LOSSES), ("LPIPS", 16, 64), ("LPIPS", 1, 768)]:
+    for loss, batch, side in [*((loss, 1, 256) for loss in LOSSES), ("LPIPS", 16, 64), ("LPIPS", 1, 512)]:
         yield f"{loss}, {batch} of {side} px", LOSSES[loss][1], partial(loss_call, photos, loss, batch, side)
     yield "LPIPS with a mask, 1 of 256 px", "lpips", partial(masked_call, photos)
     yield "hand-written loss after freeze, 1 of 256 px", "torchvision", partial(hand_written_call, photos)
     small = partial(vggnet.create, "vgg11_bn", width=0.5, size=32, hidden=256, classes=10)
     for name, make, batch, side in (
-        ("VGG-16", vggnet.load, 8, 224),
+        ("VGG-16", vggnet.load, 4, 224),
         ("half-width VGG-11 with batch norm", small, 128, 32),
     ):
         call = partial(training_call, photos, make, batch, side)

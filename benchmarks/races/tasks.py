@@ -155,7 +155,7 @@ def tasks(jobs):
     yield from (saliency(jobs, copies) for copies in (2, 16))
     yield from (stylize(jobs, side) for side in STYLE_SIDES)
     yield from (export(jobs, part) for part in ("trunk", "VGG-16"))
-    yield from (train(jobs, "classify", 16, 4, 1), train(jobs, "classify", 48, 12, 2))
+    yield from (train(jobs, "classify", 16, 4, 1), train(jobs, "classify", 32, 8, 2))
     yield from (train(jobs, task, 16, 4, 1) for task in ("multi-label", "regress"))
 
 
