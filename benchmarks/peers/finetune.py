@@ -101,7 +101,7 @@ def finetune(task, epochs, out, folder, table):
     optimiser = torch.optim.SGD(tuned, 1e-4, 0.9) if task == "classify" else torch.optim.AdamW(tuned, 1e-5)
     for _ in range(epochs):
         body.train()
-        for batch in DataLoader(augmented, BATCH, shuffle=True, drop_last=True):
+        for batch in DataLoader(augmented, min(BATCH, len(train)), shuffle=True, drop_last=True):
             x, y = mix(*batch)
             optimiser.zero_grad()
             LOSSES[task](output(body(x.to(**LAST))), y).backward()

@@ -37,9 +37,12 @@ def centre(x):
 
 
 def timm_model():
+    """From the cached file, so that no request to the hub counts against a peer."""
     import timm
+    from huggingface_hub import try_to_load_from_cache
 
-    return timm.create_model("vgg16.tv_in1k", pretrained=True).eval()
+    file = try_to_load_from_cache("timm/vgg16.tv_in1k", "model.safetensors")
+    return timm.create_model("vgg16.tv_in1k", pretrained=True, pretrained_cfg_overlay={"file": file}).eval()
 
 
 def class_scores(stem, precision="float32"):

@@ -10,7 +10,7 @@ from PIL import ImageFilter, ImageOps
 from vggnet import images
 
 CLASSES = "goldfish", "tench"
-STYLE_SIDES, STYLE_STEPS = (256, 512), 3
+STYLE_SIDES, STYLE_STEPS = (128, 384), 3
 
 
 class Jobs:

@@ -13,7 +13,7 @@ import vggnet
 from vggnet.utils.threads import thread_count
 
 PHOTOS, CALIBRATION_PHOTOS = 16, 32
-ROUNDS = {1: 11, PHOTOS: 3}
+ROUNDS = {1: 7, PHOTOS: 2}
 OURS = {"vggnet": "float32", "vggnet, fast": "fast"}
 
 

@@ -148,15 +148,15 @@ def train(jobs, task, training, validation, epochs):
 
 
 def tasks(jobs):
-    yield from (classify(jobs, count, precision) for precision in ("float32", "fast") for count in (1, 64))
-    yield from (evaluate(jobs, count) for count in (4, 64))
-    yield from (task(jobs, count) for task in (embed, locate) for count in (1, 8))
-    yield from (distance(jobs, 1, 256), distance(jobs, 16, 256))
-    yield from (saliency(jobs, copies) for copies in (2, 16))
+    yield from (classify(jobs, count, precision) for precision in ("float32", "fast") for count in (1, 32))
+    yield from (evaluate(jobs, count) for count in (2, 32))
+    yield from (task(jobs, count) for task in (embed, locate) for count in (1, 4))
+    yield from (distance(jobs, 1, 256), distance(jobs, 8, 256))
+    yield from (saliency(jobs, copies) for copies in (2, 8))
     yield from (stylize(jobs, side) for side in STYLE_SIDES)
     yield from (export(jobs, part) for part in ("trunk", "VGG-16"))
-    yield from (train(jobs, "classify", 16, 4, 1), train(jobs, "classify", 32, 8, 2))
-    yield from (train(jobs, task, 16, 4, 1) for task in ("multi-label", "regress"))
+    yield from (train(jobs, "classify", 8, 2, 1), train(jobs, "classify", 32, 8, 1))
+    yield from (train(jobs, task, 8, 2, 1) for task in ("multi-label", "regress"))
 
 
 def race_commands(task):
