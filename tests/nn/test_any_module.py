@@ -287,3 +287,11 @@ def test_an_accelerated_model_and_its_original_change_mode_together(wrap):
         assert [bool(model(x).any()) for model in (fast, net)] == [not training] * 2
     copied = pickle.loads(pickle.dumps(vggnet.accelerate(net))).eval()
     assert copied(x).any() and net.training
+
+
+def test_a_folded_layer_follows_a_loaded_state_dict():
+    net = roughen(nn.Sequential(nn.Conv2d(3, 16, 3), torchvision.ops.Conv2dNormActivation(16, 16, groups=16)))
+    fast = pickle.loads(pickle.dumps(vggnet.freeze(net)))
+    roughen(net[1])[0].weight.normal_()
+    fast.load_state_dict(net.state_dict())
+    check_same(fast, net, torch.randn(2, 3, 9, 9))

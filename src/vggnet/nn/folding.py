@@ -4,6 +4,7 @@ Both layers stay as they are, so either can still be called alone or take a hook
 """
 
 from contextlib import nullcontext
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -36,11 +37,23 @@ def _can_fold(conv: nn.Module, norm: nn.Module) -> bool:
 
 
 def _fold(conv: Any, norm: Any) -> None:
+    for name, tensor in zip(("folded_weight", "folded_bias"), _folded(conv, norm), strict=True):
+        conv.register_buffer(name, tensor, persistent=False)
+    vars(conv)["folded_norm"] = norm  # which must not become its child
+    for layer in conv, norm:
+        layer.register_load_state_dict_post_hook(partial(_refold, conv))
+
+
+@torch.no_grad()
+def _refold(conv: Any, *_: object) -> None:
+    """Follow a state dict that has been loaded into either layer."""
+    conv.folded_weight, conv.folded_bias = _folded(conv, conv.folded_norm)
+
+
+def _folded(conv: Any, norm: Any) -> tuple[Tensor, Tensor]:
     statistics = norm.running_mean, norm.running_var, norm.eps
     weight, bias = fuse_conv_bn_weights(conv.weight, conv.bias, *statistics, norm.weight, norm.bias)
-    conv.register_buffer("folded_weight", weight.detach(), persistent=False)
-    conv.register_buffer("folded_bias", bias.detach(), persistent=False)
-    vars(conv)["folded_norm"] = norm  # which must not become its child
+    return weight.detach(), bias.detach()
 
 
 def is_folded(conv: nn.Module, norm: nn.Module) -> bool:

@@ -48,7 +48,8 @@ def freeze(net: nn.Module, *, precision: str = "float32") -> nn.Module:
     The copy has the same calls and runs on vggnet's engine. Later changes to `net` do not reach it. One of our networks
     gives a `Frozen`, and a RepVGG is fused. Any other module keeps its class, and the result's `engine_report` says
     which convolutions were taken. Its frozen layers have no `parameters()`, their `weight` is a copy, and changing one
-    of their settings raises an error. Its `state_dict` loads into the original module.
+    of their settings raises an error. Its `state_dict` loads into the original module. To edit any
+    weights in place, edit the original's and freeze it again.
 
     `precision` is "float32" or "fast". With "fast", calls that need no gradient multiply in 16 bits on a CPU, and are
     about as exact as bfloat16.

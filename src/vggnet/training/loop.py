@@ -205,9 +205,7 @@ class TrainingLoop:
         parameters = sum(parameter.numel() for parameter in self.net.parameters() if parameter.requires_grad)
         scales = " to ".join(map(str, trainer.stage.scales))
         bound = "at most " if recipe.schedule == "plateau" else ""
-        copied = (
-            f" (first layers and head from {recipe.init_from})" if recipe.init_from and self.state.stage == 1 else ""
-        )
+        copied = f" (started from layers of {recipe.init_from})" if recipe.init_from and self.state.stage == 1 else ""
         return (
             f"{prefix}{self.net.architecture.name}{copied} with {parameters:,} trainable parameters, for {bound}"
             f"{format_count(trainer.steps, 'step')} of {recipe.batch} images, resized to a shorter side of {scales}"
