@@ -84,7 +84,10 @@ def vgg(context: Context, version: Annotated[bool, Option("--version", help="Pri
 
 
 def main() -> None:
-    """Run `vgg`. Exit with 0 on success, 1 if an input failed, 2 on a wrong call, and 128 plus a signal's number."""
+    """Run `vgg`. Exit with 0 on success, 1 if an input failed, 2 on a wrong call, and 128 plus a signal's number.
+
+    Training handles SIGTERM itself, as it does Ctrl-C, and then exits with 130.
+    """
     gc.set_threshold(200_000)  # imports otherwise spend a tenth of a second looking for garbage
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # its retries would bury the one line that says what failed
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")  # or NumPy's threads spin for 80 ms after its import

@@ -47,7 +47,10 @@ def embed(
     precision: options.Precision = "float32",
     as_json: options.Json = False,
 ) -> None:
-    """Extract a feature vector (embedding) from each image."""
+    """Extract a feature vector (embedding) from each image.
+
+    With --json it prints images, length and unreadable.
+    """
     from vggnet.tasks.embed import Embedder
 
     check_output(out, overwrite, ".npz")

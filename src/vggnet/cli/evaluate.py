@@ -64,6 +64,9 @@ def evaluate(
 
     Prints the accuracy, and each class's precision, recall, F1 and AUC; for regression, R² and the mean absolute error;
     with boxes, the localisation error. To resume after an interruption, run the same command again.
+
+    Beside the metrics, --json has task, images, models (each with its protocol), unreadable and flawed (each with path
+    and error), and the counts unlabelled, absent and boxed_images.
     """
     from vggnet import images
     from vggnet.tasks.evaluate.evaluator import evaluating

@@ -134,6 +134,10 @@ def train(
 
     The defaults shown are those of the recipe finetune, for one class per image. Each run writes all its settings to
     recipe.toml in its output folder.
+
+    Beside the metrics, --json has model, labels, images, val_images, held_out, accuracy_interval, best, epochs, recipe,
+    unreadable and copies. For svm it has model, labels, images, C, accuracy, accuracy_interval, held_out_accuracy and
+    val.
     """
     from vggnet import datasets, images
 

@@ -31,7 +31,8 @@ def from_labels(
 
     Under the tasks `multi-label` and `regress` the result has `targets`. Under `classify`, even the cells of a column
     headed `tags` are classes. `label_column` has the headings of the labels' columns, in a list or between commas, and
-    `group_column` that of the images' `groups`.
+    `group_column` that of the images' `groups`. An image with a 1 under `Unlabeled` is left out, and tags in a row
+    whose `Confidence` is 0 do not count.
     """
     index, root = ImageIndex(folder), source if source.is_dir() else source.parent
     reading = Reading(index, source, root, task and check_choice("task", task, TASKS), label_column, group_column)

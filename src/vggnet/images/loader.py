@@ -90,7 +90,8 @@ def read(picture: Picture, shorter_side: int | None = None, *, pixel_range: Pixe
     """Return a new RGB image: upright, 8-bit sRGB, on white, with no metadata, and rescaled to any `shorter_side`.
 
     Up to 4 megapixels, `read(picture, side)` equals `rescale(read(picture), side)`; above, it is quicker and close.
-    `pixel_range` is the black and white of an image of more than 8 bits; it has no effect on others.
+    `pixel_range` is the black and white of an image of more than 8 bits; it has no effect on others. A range that is
+    a whole bit depth, such as (0, 4095), gives way to a file that states a lower depth or was scaled up from that one.
     Whatever is wrong with the image raises `PictureError`. Safe to call from several threads.
 
     >>> read(np.uint16([[0, 4095]]), pixel_range=(0, 4095)).getpixel((1, 0))

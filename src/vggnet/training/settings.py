@@ -175,7 +175,7 @@ class Recipe(CheckedSettings):
     refit: bool = _switch(
         False,
         "After the last epoch, fit the probe again, to up to 5000 images without augmentation. It is "
-        "skipped if validation chooses the epoch.",
+        "skipped if validation chooses the epoch, and by default for regression.",
     )
     freeze_statistics: bool = _switch(False, "Freeze the running means and variances of the backbone's batch norm.")
 
