@@ -178,7 +178,7 @@ def test_batch_norm_is_folded_into_a_layer_that_stays_unless_something_looks_bet
     with fast[2][0].register_forward_hook(lambda *call: seen.append(call[2])):
         check_same(fast, net, x)
     assert relative_error(seen[0], depthwise[0](net[:2](x))) < 1e-4
-    assert norms_called(copy.deepcopy(fast).train()) == norms_called(copy.deepcopy(fast).requires_grad_()) == 1
+    assert norms_called(copy.deepcopy(fast).train()) == 1
     fast[2][1] = net[2][1] = nn.BatchNorm2d(16).eval().requires_grad_(False)
     check_same(fast, net, x)
 
@@ -253,6 +253,8 @@ def test_a_frozen_models_checkpoint_is_whole_and_takes_no_other_weights():
     torch.testing.assert_close(fast.state_dict(), net.state_dict(), rtol=0, atol=0)
     fast.load_state_dict(net.state_dict())
     fast.load_state_dict({})
+    vggnet.freeze(net).bfloat16().load_state_dict(net.state_dict())
+    assert fast.load_state_dict({"0.wieght": torch.ones(1)}, strict=False).unexpected_keys == ["0.wieght"]
     with pytest.raises(RuntimeError, match=r"0\.weight is frozen at other values"):
         fast.load_state_dict(other.state_dict(), strict=False)
 
@@ -287,11 +289,16 @@ def test_an_accelerated_model_and_its_original_change_mode_together(wrap):
         assert [bool(model(x).any()) for model in (fast, net)] == [not training] * 2
     copied = pickle.loads(pickle.dumps(vggnet.accelerate(net))).eval()
     assert copied(x).any() and net.training
+    frozen = vggnet.freeze(vggnet.accelerate(net))
+    assert frozen(x).any() and net.training and b"SharedMode" not in pickle.dumps(frozen)
 
 
-def test_a_folded_layer_follows_a_loaded_state_dict():
+def test_a_folded_layer_follows_its_weights_and_statistics():
     net = roughen(nn.Sequential(nn.Conv2d(3, 16, 3), torchvision.ops.Conv2dNormActivation(16, 16, groups=16)))
     fast = pickle.loads(pickle.dumps(vggnet.freeze(net)))
     roughen(net[1])[0].weight.normal_()
     fast.load_state_dict(net.state_dict())
-    check_same(fast, net, torch.randn(2, 3, 9, 9))
+    check_same(fast, net, x := torch.randn(2, 3, 9, 9))
+    for model in fast, net:
+        model.train()(x + 1)
+    check_same(fast.eval(), net.eval(), x)

@@ -263,7 +263,10 @@ def test_a_normalised_target_is_refused_even_if_it_has_nothing_dark(net, photos)
     for levels in (snow, fog, resized):
         with pytest.raises(vggnet.VGGError, match="already normalised"):
             make_loss(net)(x, (levels / 255 - mean) / std)
-    for target in (snow / 255, 2 * y, torch.zeros_like(y), torch.ones_like(y)):
+    highlight = torch.zeros_like(y[..., ::2, ::2])
+    highlight[..., 4:7, 4:7] = 1.7
+    ringing = functional.interpolate(highlight, y.shape[2:], mode="bicubic")
+    for target in (ringing, snow / 255, 2 * y, torch.zeros_like(y), torch.ones_like(y)):
         expected = sum(formula(net, "l1", x, target).values()).mean()
         assert relative_error(make_loss(net)(x, target), expected) < 1e-5
 

@@ -152,11 +152,20 @@ class SharedMode:
     def __init__(self, twin: nn.Module, original: nn.Module) -> None:
         self.twin, self.original = twin, original
         vars(twin)["train"] = self.train
-        twin.register_forward_pre_hook(self.follow_original)
+        self.hook = twin.register_forward_pre_hook(self.follow_original)
 
-    def train(self, mode: bool = True) -> nn.Module:
-        self.original.train(mode)
-        return type(self.twin).train(self.twin, mode)
+    @classmethod
+    def removed_from(cls, model: nn.Module) -> nn.Module:
+        """Return the model, with its containers no longer tied to any originals."""
+        for module in model.modules():
+            if isinstance(shared := getattr(module.train, "__self__", None), cls):
+                shared.hook.remove()
+                del module.train
+        return model
+
+    def train(self, *mode: Any, **options: Any) -> nn.Module:
+        self.original.train(*mode, **options)
+        return type(self.twin).train(self.twin, *mode, **options)
 
     def follow_original(self, module: nn.Module, arguments: object) -> None:
         if module.training != self.original.training:

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import pairwise, starmap
 from typing import Any, cast, overload
 
 import numpy as np
@@ -48,8 +49,7 @@ def freeze(net: nn.Module, *, precision: str = "float32") -> nn.Module:
     The copy has the same calls and runs on vggnet's engine. Later changes to `net` do not reach it. One of our networks
     gives a `Frozen`, and a RepVGG is fused. Any other module keeps its class, and the result's `engine_report` says
     which convolutions were taken. Its frozen layers have no `parameters()`, their `weight` is a copy, and changing one
-    of their settings raises an error. Its `state_dict` loads into the original module. To edit any
-    weights in place, edit the original's and freeze it again.
+    of their settings raises an error. Its `state_dict` loads into the original module.
 
     `precision` is "float32" or "fast". With "fast", calls that need no gradient multiply in 16 bits on a CPU, and are
     about as exact as bfloat16.
@@ -132,10 +132,13 @@ class FrozenLayer(nn.Module):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *details: Any) -> None:
         """Accept a checkpoint with this layer's weights, or without any. Other weights cannot be loaded."""
-        *_, error_messages = details
-        for key, own in self._state(prefix).items():
+        *_, unexpected_keys, error_messages = details
+        state = self._state(prefix)
+        unexpected_keys += [key for key in state_dict if key.startswith(prefix) and key not in state]
+        for key, own in state.items():
             given = state_dict.get(key, own)
-            if given.is_floating_point() and not torch.equal(own.to(given), given):
+            coarsest = min(torch.float32, own.dtype, given.dtype, key=lambda dtype: dtype.itemsize)
+            if given.is_floating_point() and not torch.equal(own.to(coarsest), given.to(own.device, coarsest)):
                 error_messages.append(f"{key} is frozen at other values: load the original, and freeze that again")
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -192,8 +195,10 @@ def _run_modules(modules: Sequence[nn.Module], x: Tensor) -> Tensor:
     for first, *rest in group(_layers_in(modules), _continues_chain):
         if not rest:
             x = first(x)
+        elif isinstance(first, FrozenLayer):
+            x = first.run_layers(1 + len(rest), x)
         else:
-            x = first.run_layers(1 + len(rest), x) if isinstance(first, FrozenLayer) else folding.convolve(first, x)
+            x = folding.convolve(first, rest[0], x)
     return x
 
 
@@ -210,7 +215,7 @@ def _layers_in(modules: Iterable[nn.Module]) -> Iterator[nn.Module]:
 def _continues_chain(before: Sequence[nn.Module], module: nn.Module) -> bool:
     first = before[0]
     if not isinstance(first, FrozenLayer):
-        return len(before) == 1 and folding.is_folded(first, module)
+        return len(before) == 1 and folding.can_fold(first, module)
     if must_be_called(first) or must_be_called(module):
         return False
     index, layers = first.index + len(before), first.chain.architecture.layers
@@ -248,17 +253,17 @@ def _freeze_foreign(net: nn.Module, precision: str) -> nn.Module:
 
     report = foreign.report_on(net, "freeze", why_left, takes_other_layers=bool(on_engine))
     frozen = compat.copy_replacing(net, replacements)
-    folded = folding.fold_norms(frozen)
+    frozen = foreign.SharedMode.removed_from(frozen).requires_grad_(False).eval()
     for name, original in net.named_modules():
         module = frozen.get_submodule(name)
         uses_engine = any(part in on_engine or foreign.may_call_conv2d(part) for part in original.modules())
         if stack := STACKS.get(type(module)):
-            if uses_engine or not folded.isdisjoint(module.modules()):
+            if uses_engine or any(starmap(folding.can_fold, pairwise(module.children()))):
                 compat.set_class(module, stack)
         elif uses_engine and original not in replacements and foreign.has_own_code(module):
             foreign.watch_calls(module)
     vars(frozen)["engine_report"] = report
-    return frozen.requires_grad_(False).eval()
+    return frozen
 
 
 def _engine_layer(module: nn.Module, name: str = "") -> Layer | None:

@@ -293,7 +293,8 @@ def _is_normalised(x: Tensor, value_range: tuple[float, float]) -> bool:
         return False
     black, white = value_range
     span = white - black
-    overshoots_both_ends = x.min() < black - span / 10 and x.max() > white + span / 2  # HDR overshoots only white
+    is_bright = x.mean() > black + span / 2  # HDR goes below black only by ringing, in dark scenes
+    overshoots_both_ends = is_bright and x.min() < black - span / 10 and x.max() > white + span / 2
     return bool(overshoots_both_ends or (levels - levels.round()).abs().max() < 0.001)  # or it gives back bytes
 
 
