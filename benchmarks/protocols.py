@@ -14,11 +14,10 @@ from vggnet import images
 # The protocol, its scales, and whether it is slow.
 ROWS = [
     ("center", [256], False),
-    ("ten-crop", [256], False),
+    ("ten-crop", [256], True),
     ("dense", [256], False),
     ("dense", [384], False),
-    ("dense", [256, 384, 512], False),
-    ("multi-crop", [256], True),
+    ("dense", [256, 384, 512], True),
     ("dense+multi-crop", [256], True),
 ]
 
