@@ -65,7 +65,7 @@ def test_stated_conventions(small_trunk, convention, prepare):
 def test_only_a_published_trunk_and_head_go_unasked(tmp_path, monkeypatch, name):
     theirs, path = roughen(narrow_vgg([64, *NARROW[1:]])), tmp_path / name
     save_as(theirs, tmp_path, name)
-    refused(path, "no known model's.*--convention.*x/255")
+    refused(path, "no published model.*--convention.*x/255")
     theirs.features[0].weight[:3, :, 0, 0] = torch.tensor(OXFORD_CORNERS).T
     save_as(theirs, tmp_path, name)
     refused(path, "retrained from a model that takes the input caffe.*--convention")
@@ -106,8 +106,8 @@ def test_torchvisions_filters_take_rgb_in_a_keras_file_too(tmp_path, torchvision
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda filters: filters.flip(1), "no known model's"),
-        (lambda filters: filters / 58, "no known model's"),
+        (lambda filters: filters.flip(1), "no published model"),
+        (lambda filters: filters / 58, "no published model"),
     ],
 )
 def test_ported_filters_are_asked_about(tmp_path, torchvisions_filters, change, cause):

@@ -129,7 +129,7 @@ def test_a_single_score_is_not_passed_off_as_a_certain_class(saved):
 
 
 def test_torchvisions_keys_do_not_tell_so_it_is_asked_for(folder, theirs):
-    refused(folder / "plain.pth", "no known model's.*--convention.*caffe")
+    refused(folder / "plain.pth", "no published model.*--convention.*caffe")
     check(folder / "plain.pth", theirs(caffe_pixels(X)), convention="Caffe")
     check(folder / "plain.pth", theirs(caffe_pixels(X).flip(1)), convention="caffe-rgb")
     check(folder / "plain.pth", theirs(X * 2 - 1), convention="0.5,0.5,0.5/0.5,0.5,0.5")
