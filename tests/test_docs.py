@@ -24,6 +24,7 @@ PAGES = {
 BLOCK = re.compile(r"```(python|sh)\n(.*?)```(?:\n\n```text\n(.*?)```)?", re.DOTALL)
 STATED_VALUE = re.compile(r"^(\w+ = )?(\S.*?)  # (\(\d[\d, ]*\)|\d+(?:\.\d+)?(?![\w-])).*", re.MULTILINE)
 STAND_IN = re.compile(r"photo|painting|flowers|cifar10|imagenet|annotated|scans|originals|\.png ")
+OPTIMISES = re.compile(r"stylize|show (saliency|units --|inversion|dream)")
 COMMANDS = typer.main.get_command(cli.build_app([])).commands
 
 
@@ -61,7 +62,8 @@ def run_commands(code, command, narrow_vgg16):
     printed = ""
     for line in re.findall(r"(?:^|\.venv/bin/)vgg (.*)", code, re.MULTILINE):
         words = shlex.split(line, comments=True)
-        is_long = words[0] in ("train", "export", "stylize", "show", "embed", "evaluate")
+        words += ["--steps", "2"] if OPTIMISES.match(line) else []
+        is_long = words[0] in ("train", "export", "embed", "evaluate") or OPTIMISES.match(line)
         with patch.object(hub, "read", lambda _: narrow_vgg16) if is_long else nullcontext():
             status, out, err = command(*words)
         assert status == 0, f"vgg {line}\n{err}"
@@ -69,11 +71,7 @@ def run_commands(code, command, narrow_vgg16):
     return printed
 
 
-def needs_time(page):
-    return pytest.param(page, marks=[pytest.mark.slow] if re.search(r"(show|style)\.md", page) else [])
-
-
-@pytest.mark.parametrize("page", [needs_time(page) for page, text in PAGES.items() if BLOCK.search(text)])
+@pytest.mark.parametrize("page", [page for page, text in PAGES.items() if BLOCK.search(text)])
 def test_the_examples_run_in_order(page, command, stand_ins, narrow_vgg16, tmp_path):
     """Where a command needs no stand-in, it must also print the output that follows it."""
     shutil.copytree(stand_ins, tmp_path, dirs_exist_ok=True)
