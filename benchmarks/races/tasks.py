@@ -18,7 +18,7 @@ from timing import Result, heading, race, row, run_process, seconds_of
 
 import vggnet
 from races.jobs import STYLE_SIDES, STYLE_STEPS, Jobs
-from vggnet.analysis.text import format_count
+from vggnet.utils.text import format_count
 
 VGG, SCRIPT = [sys.executable, "-m", "vggnet"], [sys.executable, "-m", "peers.tasks"]
 COMMAND_SECONDS, MAX_ROUNDS = 6, 5

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from vggnet import images
-from vggnet.analysis.text import Report, format_count, format_table, paragraphs, wrap
+from vggnet.analysis.text import Report, format_table, paragraphs, wrap
 from vggnet.architecture import Architecture, Conv, GlobalPool
 from vggnet.architecture.geometry import ReceptiveField, receptive_field, smallest_input
 from vggnet.architecture.layers import check_square_kernels
@@ -19,6 +19,7 @@ from vggnet.images.protocols import Pixels, usual_scale
 from vggnet.nn.devices import find_device
 from vggnet.nn.factory import load
 from vggnet.nn.network import NetworkBase
+from vggnet.utils.text import format_count
 from vggnet.weights import Source
 
 MASS = 0.9

@@ -13,7 +13,6 @@ from vggnet.analysis.text import (
     RULE,
     Report,
     format_bytes,
-    format_count,
     format_si,
     format_table,
     paragraphs,
@@ -26,6 +25,7 @@ from vggnet.architecture.layers import require_whole
 from vggnet.architecture.variation import Changes
 from vggnet.errors import VGGError
 from vggnet.utils.files import WEIGHT_FORMATS
+from vggnet.utils.text import format_count
 
 if TYPE_CHECKING:
     from vggnet.weights import HoldsModel

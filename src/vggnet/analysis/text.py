@@ -97,10 +97,6 @@ def format_bytes(size: int) -> str:
     return format_si(size, "B")
 
 
-def format_count(count: int, noun: str) -> str:
-    return f"{count} {noun}" if count == 1 else f"{count:,} {noun}s"
-
-
 def share(part: int, whole: int) -> float:
     """Return `part / whole`, or zero if there is no whole."""
     return part / whole if whole else 0.0

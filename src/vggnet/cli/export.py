@@ -8,7 +8,7 @@ import typer
 
 from vggnet.cli import options
 from vggnet.cli.output import check_output, show
-from vggnet.utils.text import printable
+from vggnet.utils.text import format_count, printable
 
 if TYPE_CHECKING:
     from vggnet.weights import Model
@@ -62,7 +62,6 @@ def export(
     overwrite: options.Overwrite = False,
 ) -> None:
     """Convert a model to ONNX, to a torchvision state dict or to vggnet's own format."""
-    from vggnet.analysis.text import format_count
     from vggnet.weights.export import STATE_DICTS, WRITERS, export
 
     check_output(out, overwrite, *WRITERS)

@@ -3,15 +3,13 @@
 The weights are folded anew in each call. Both layers therefore stay as they are, and follow any change to them.
 """
 
-from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from vggnet.nn import compat
+from vggnet.nn import foreign
 from vggnet.nn.convert import must_be_called
-from vggnet.nn.foreign import ModelCall
 from vggnet.nn.ops import convolution
 
 
@@ -25,8 +23,7 @@ def can_fold(conv: nn.Module, norm: nn.Module) -> bool:
 
 def convolve(conv: Any, norm: Any, x: Tensor) -> Tensor:
     """Return the output of a convolution's batch norm."""
-    is_plain = ModelCall.current() and type(x) is Tensor
-    with compat.without_function_modes() if is_plain else nullcontext():  # the model's call has nothing to add
+    with foreign.unwatched(x):
         window = conv.stride, conv.padding, conv.dilation, conv.groups
         weight = conv.weight
         if weight[0].numel() * conv.stride[0] ** 2 > x.numel() // conv.in_channels:  # the map is the smaller to scale

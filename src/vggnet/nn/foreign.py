@@ -7,6 +7,7 @@ for as long as one call of the model lasts, and only its results go back to the 
 import sys
 import threading
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -144,6 +145,11 @@ def watch_calls(module: nn.Module) -> None:
     compat.unshare_hooks(module)
     module.register_forward_pre_hook(ModelCall.begin, with_kwargs=True)
     module.register_forward_hook(ModelCall.end, prepend=True, always_call=True)
+
+
+def unwatched(x: Tensor) -> AbstractContextManager[object]:
+    """Return a context for our own operations on `x`, in which a `ModelCall` does not look at each small call."""
+    return compat.without_function_modes() if ModelCall.current() and type(x) is Tensor else nullcontext()
 
 
 class SharedMode:

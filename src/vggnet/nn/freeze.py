@@ -88,10 +88,8 @@ class FrozenLayer(nn.Module):
 
     def run_layers(self, count: int, x: Tensor) -> Tensor:
         """Run `count` layers of the chain in one call of the engine, starting with this one."""
-        if foreign.ModelCall.current() and type(x) is Tensor:
-            with compat.without_function_modes():  # which would look at each of the many small calls below
-                return self._run_layers(count, x)
-        return self._run_layers(count, x)
+        with foreign.unwatched(x):
+            return self._run_layers(count, x)
 
     def _run_layers(self, count: int, x: Tensor) -> Tensor:
         architecture = self.chain.architecture

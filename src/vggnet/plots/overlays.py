@@ -16,11 +16,10 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
 from vggnet import images
-from vggnet.analysis.text import format_count
 from vggnet.errors import VGGError
 from vggnet.images.boxes import Box, Size, iou
 from vggnet.plots.slide import BLUE, GREEN, INK, ORANGE, PINK, WIDTH, YELLOW, slide
-from vggnet.utils.text import drawable
+from vggnet.utils.text import drawable, format_count
 from vggnet.weights import Floats
 
 if TYPE_CHECKING:

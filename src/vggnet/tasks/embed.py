@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, Unpack
 import numpy as np
 
 from vggnet import images
-from vggnet.analysis.text import format_count
 from vggnet.errors import PictureError, check_choice
 from vggnet.images import Picture
 from vggnet.tasks.ensemble import POOLINGS, Ensemble, MemberViews
@@ -18,7 +17,7 @@ from vggnet.tasks.results import named_error, path_or
 from vggnet.utils.display import html_table, html_text
 from vggnet.utils.files import replacing
 from vggnet.utils.progress import Progress, no_progress
-from vggnet.utils.text import first_few
+from vggnet.utils.text import first_few, format_count
 from vggnet.weights import Floats
 
 SHOWN_VALUES = 6

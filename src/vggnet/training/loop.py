@@ -12,7 +12,6 @@ from typing import NoReturn
 
 from torch import Tensor
 
-from vggnet.analysis.text import format_count
 from vggnet.errors import VGGError
 from vggnet.nn.network import Network
 from vggnet.training import metrics
@@ -26,6 +25,7 @@ from vggnet.training.recipes import write_recipe
 from vggnet.training.run_folder import RunFolder
 from vggnet.training.step import StageTrainer, ValidationSums, validation_metrics
 from vggnet.utils.progress import Progress
+from vggnet.utils.text import format_count
 from vggnet.utils.threads import prefetch
 from vggnet.weights.formats import native
 

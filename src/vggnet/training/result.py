@@ -4,7 +4,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from vggnet.analysis.text import format_count
 from vggnet.datasets.folders import REPORT_PAGE
 from vggnet.images.protocols import Protocol
 from vggnet.tasks.evaluate.report import Report, Summary, format_share
@@ -12,7 +11,7 @@ from vggnet.training.data.dataset import describe_outputs
 from vggnet.training.metrics import Epoch
 from vggnet.training.settings import Recipe
 from vggnet.utils.display import html_table
-from vggnet.utils.text import count_and_examples, printable
+from vggnet.utils.text import count_and_examples, format_count, printable
 
 
 class TrainResult(NamedTuple):

@@ -41,6 +41,11 @@ def first_few(names: Sequence[object], limit: int = 3) -> str:
     return ", ".join(map(str, names if len(names) <= limit else [*names[:limit], "..."]))
 
 
+def format_count(count: int, noun: str) -> str:
+    """Return the count with its noun, which takes an s in the plural."""
+    return f"{count} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 def count_and_examples(names: Sequence[object], limit: int = 3) -> str:
     """Return the number of names, followed by the first few.
 
